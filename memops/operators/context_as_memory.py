@@ -1,0 +1,55 @@
+"""Context-as-Memory (arXiv 2506.03141): the history frames whose view overlaps the targets'."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from ..config import between
+from ..geometry import project, unproject
+from ..interfaces import Embed, MemoryOperator
+from ..values import Cameras, Frames, Tokens
+
+
+@attrs.frozen
+class ContextAsMemoryConfig:
+    radius: float = between(8.0, 1e-3)
+    points: int = between(512, 1, 10**5)
+    recency: float = between(0.2, 0)
+
+
+class ContextAsMemory(MemoryOperator):
+    """Context-as-Memory: the newest frame, and those that cover most of what the targets will see."""
+
+    Config = ContextAsMemoryConfig
+
+    def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
+        slots = self.grid(embed)[0]
+        if len(state) <= slots:
+            return self.select(state, slice(None), embed)
+        return self.select(state, self.retrieve(state.cameras, target, slots, generator), embed)
+
+    def retrieve(self, history: Cameras, target: Cameras, slots: int, generator: torch.Generator) -> Tensor:
+        """Ascending indices [B, slots], by greedy cover of points drawn in the targets' views."""
+        count, config = len(history), self.config
+        history, target = history.relative_to(target.take([0])), target.relative_to(target.take([0]))
+        # Even in volume, as points drawn in a ball are, but none is wasted outside the view.
+        draws = torch.rand(len(target), -(-config.points // len(target)), 3, generator=generator).double()
+        depth = config.radius * draws[..., 2:] ** (1 / 3)
+        points = target.positions[:, :, None] + depth * unproject(target, draws[..., :2])
+        sees = project(history, points.flatten(1, 2)[:, None].float())[1].float()  # [B, T, points]
+
+        batch = torch.arange(len(sees))
+        age = torch.arange(count - 1, -1, -1) / count
+        penalty = (config.recency * age + 1e-6 * age).repeat(len(sees), 1)
+        uncovered = torch.ones_like(sees[:, 0])
+        picks = [torch.full_like(batch, count - 1)]
+        while len(picks) < slots:
+            # A covered point no longer counts, so a run of consecutive frames gives only one.
+            penalty[batch, picks[-1]] = torch.inf
+            uncovered = uncovered * (1 - sees[batch, picks[-1]])
+            # When no unused frame sees what is left, start again: second views beat unrelated ones.
+            useful = (sees @ uncovered[..., None])[..., 0].masked_fill(penalty.isinf(), 0).any(1, keepdim=True)
+            uncovered = torch.where(useful, uncovered, 1.0)
+            share = (sees @ uncovered[..., None])[..., 0] / uncovered.sum(1, keepdim=True)
+            picks.append((share - penalty).argmax(1))
+        return torch.stack(picks, 1).sort().values

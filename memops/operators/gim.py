@@ -1,0 +1,111 @@
+"""GIM-World's memory (arXiv 2606.02436): prune the history, then encode it into a fixed set of tokens."""
+
+from typing import Literal
+
+import attrs
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from ..attention import Backend, attend, rotary, rotate
+from ..config import between
+from ..errors import MemopsError
+from ..interfaces import Embed, LatentShape, MemoryOperator
+from ..layers import CameraLinear, default_heads, mlp
+from ..pruning import KernelName, Rule, prune
+from ..values import Cameras, Frames, Tokens, grid_positions
+
+
+@attrs.frozen
+class GimConfig:
+    keep: int = between(200, 1)
+    pruning: Rule = "mi"
+    kernel: KernelName = "chord"
+    max_candidates: int | None = between(None, 2)
+    layers: int = between(2, 1, 64)
+    heads: int | None = between(None, 1)
+    stride: int = between(2, 1, 16)
+    compact_ffn: bool = False
+    origin: Literal["newest", "first"] = "newest"
+    seed_cameras: bool = False
+    attention: Backend = "auto"
+
+
+class Block(nn.Module):
+    """Eq. 7-10: attention among s×s cells of tokens, then a feed-forward layer on every token."""
+
+    def __init__(self, width: int, heads: int, config: GimConfig) -> None:
+        super().__init__()
+        self.heads, self.config = heads, config
+        cell = config.stride**2 * width
+        self.norm_sa, self.norm_ffn = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.compact_proj = nn.Linear(cell, width) if config.stride > 1 else nn.Identity()
+        self.expand_proj = nn.Linear(width, cell) if config.stride > 1 else nn.Identity()
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(width, width) for _ in range(4))
+        self.norm_q, self.norm_k = nn.RMSNorm(width, eps=1e-6), nn.RMSNorm(width, eps=1e-6)
+        self.ffn = mlp(width, 4 * width, width)
+
+    def forward(self, z: Tensor, table: Tensor, frames: int) -> Tensor:
+        """The first `frames` frames of z [B, T, h, w, d], updated from all of them."""
+        s, (rows, columns) = self.config.stride, z.shape[2:4]
+        u = self.norm_sa(z)
+        if rows % s or columns % s:
+            u = F.pad(u, (0, 0, 0, -columns % s, 0, -rows % s))
+        cells = self.compact_proj(rearrange(u, "b t (h p) (w q) d -> b t h w (p q d)", p=s, q=s))
+
+        asking = cells[:, :frames]
+        q, k, v = (
+            rearrange(x, "b t h w (n c) -> b (t h w) n c", n=self.heads)
+            for x in (self.norm_q(self.q_proj(asking)), self.norm_k(self.k_proj(cells)), self.v_proj(cells))
+        )
+        mixed = attend(rotate(q, table[: q.shape[1]]), rotate(k, table), v, self.config.attention)
+        update = self.o_proj(mixed.reshape(asking.shape))
+        if self.config.compact_ffn:
+            update = update + self.ffn(self.norm_ffn(asking + update))
+
+        update = rearrange(self.expand_proj(update), "b t h w (p q d) -> b t (h p) (w q) d", p=s, q=s)
+        z = z[:, :frames] + update[:, :, :rows, :columns]
+        return z if self.config.compact_ffn else z + self.ffn(self.norm_ffn(z))
+
+
+class Gim(MemoryOperator):
+    """GIM-World: learned queries read a pruned history, and a geometry loss shapes what they hold."""
+
+    Config = GimConfig
+    objectives = ("geometry",)
+
+    def __init__(self, config: GimConfig, *, width: int, latent_shape: LatentShape, budget: int) -> None:
+        super().__init__(config, width=width, latent_shape=latent_shape, budget=budget)
+        self.heads = config.heads or default_heads(width)
+        if width % (2 * self.heads):
+            raise MemopsError(f"gim: a width of {width} does not split into {self.heads} heads of even width")
+        self.memory_queries = nn.Parameter(0.02 * torch.randn(budget, width))
+        self.camera_embed = CameraLinear(width)
+        self.blocks = nn.ModuleList(Block(width, self.heads, config) for _ in range(config.layers))
+
+    def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
+        config = self.config
+        index = prune(
+            state.cameras, config.keep, config.pruning, kernel=config.kernel, max_candidates=config.max_candidates
+        )
+        kept = state.take(index)
+        origin = state.cameras.take([0 if config.origin == "first" else -1])
+        patches = embed.patches(kept.latents)
+        slots, rows, columns = self.grid(embed)
+
+        # Eq. 5-6. Each frame of queries starts from a history frame, without its camera.
+        seeds = torch.arange(slots) * (len(kept) - 1) // max(slots - 1, 1)
+        queries = self.memory_queries[: slots * rows * columns].view(slots, rows, columns, -1) + patches[:, seeds]
+        z = torch.cat([queries, patches + self.camera_embed(embed.cameras(kept.cameras, origin))], 1)
+
+        # Queries and history each count time from 0.
+        cells = (-(-rows // config.stride), -(-columns // config.stride))
+        positions = torch.cat([grid_positions(slots, *cells), grid_positions(len(kept), *cells)])
+        table = rotary(positions, self.width // self.heads).to(z.device)
+        for block in self.blocks[:-1]:
+            z = block(z, table, z.shape[1])
+        z = self.blocks[-1](z, table, slots)  # nothing reads the history's rows after this
+
+        cameras = kept.cameras.take(seeds) if config.seed_cameras else None
+        return Tokens.from_grid(z, 0, cameras, index[:, seeds])

@@ -1,0 +1,118 @@
+"""Generation, a chunk at a time."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from . import seeds
+from .config import differences, unstructure
+from .errors import MemopsError, one_line
+from .interfaces import Chunk
+from .model import WorldModel
+from .state import flatten, unflatten
+from .storage import check_format, read_tensors, write_tensors
+from .values import Cameras, Frames, Tokens
+
+FORMAT = 1
+_SAVED = ("seed", "clip", "text", "chunk", "state", "_first", "_newest")
+
+
+class Rollout:
+    """One history of a world model: `observe` real frames, then `step` to generate.
+
+    Noise depends on `seed`, `clip` and the chunk's number alone. `text` [B, tokens, channels] is for backbones
+    that read a caption, and is all zero if not given. The history stays on the host.
+    """
+
+    def __init__(self, model: WorldModel, *, seed: int = 0, clip: str = "", text: Tensor | None = None) -> None:
+        self.model, self.seed, self.clip, self.text = model, seed, clip, text
+        self.chunk = 0
+        self.state: Any = None
+        self.tokens: Tokens | None = None
+        """What the memory gave for the latest chunk."""
+        self._first: Cameras | None = None
+        self._newest: Cameras | None = None
+
+    @torch.no_grad()
+    def observe(self, frames: Frames) -> None:
+        """Add frames to the history."""
+        shape = self.model.codec.latent_shape
+        if frames.latents.shape[2:] != shape or not len(frames):
+            raise MemopsError(f"latents must be [B, T ≥ 1, {str(shape)[1:-1]}], not {list(frames.latents.shape)}")
+        actions = None if frames.actions is None else frames.actions.cpu()
+        frames = attrs.evolve(frames, latents=frames.latents.cpu(), actions=actions)
+        self.state = self.model.memory.write(self.state, frames, self.model.backbone)
+        self._first = self._first or frames.cameras.take([0])
+        self._newest = frames.cameras.take([-1])
+
+    @torch.no_grad()
+    def step(self, cameras: Cameras, actions: Tensor | None = None, *, noise: Tensor | None = None) -> Frames:
+        """Generate one latent for each camera, with `actions` [B, L, 4], and add them to the history."""
+        if self._first is None:
+            raise MemopsError("observe at least one frame before the first step")
+        model, keys = self.model, (self.seed, self.clip, self.chunk)
+        if noise is None:
+            shape = (*cameras.times.shape, *model.codec.latent_shape)
+            noise = torch.randn(shape, generator=seeds.generator(*keys, "noise"))
+        frames = Frames(noise, cameras, actions, torch.zeros(cameras.times.shape, dtype=torch.bool))
+        try:
+            self.tokens = model._recall(self.state, cameras, seeds.generator(*keys, "read"))
+            chunk = Chunk(cameras, actions, self._first, self._newest, model.config.memory_frames)
+            frames = attrs.evolve(frames, latents=self._sample(chunk, noise.to(model.device)).cpu())
+            if not frames.latents.isfinite().all():
+                raise MemopsError("the backbone returned NaN or infinity")
+        except MemopsError as error:
+            where = f"memory '{model.config.memory.name}', clip '{self.clip}', chunk {self.chunk}"
+            raise MemopsError(f"{where}: {error}") from error
+        self.observe(frames)
+        self.chunk += 1
+        return frames
+
+    def _sample(self, chunk: Chunk, noise: Tensor) -> Tensor:
+        backbone, sampler = self.model.backbone, self.model.config.sampler
+        prepared, blank = backbone.prepare(self.tokens, self.text, chunk), None
+        if sampler.guidance != 1 and self.text is not None:
+            blank = backbone.prepare(self.tokens, torch.zeros_like(self.text), chunk)
+
+        def velocity(z: Tensor, timestep: Tensor) -> Tensor:
+            v = backbone.denoise(prepared, z, timestep).float()
+            return v if blank is None else backbone.denoise(blank, z, timestep).float().lerp(v, sampler.guidance)
+
+        return sampler.sample(velocity, noise)
+
+    def fork(self) -> "Rollout":
+        """An independent rollout with the same past."""
+        twin = copy.copy(self)
+        twin.state = unflatten(*flatten(self.state), self.model.device)
+        return twin
+
+    def save(self, path: str | Path) -> None:
+        """Write everything but the model to one safetensors file."""
+        tensors, outline = flatten({name: getattr(self, name) for name in _SAVED})
+        notes = {"format": FORMAT, "rollout": outline, "model": _identity(self.model)}
+        write_tensors(Path(path), tensors, notes)
+
+    @classmethod
+    def restore(cls, model: WorldModel, path: str | Path) -> "Rollout":
+        """The rollout that `save` wrote, to continue with the same model."""
+        tensors, notes = read_tensors(Path(path))
+        check_format(notes if isinstance(notes, dict) else {}, FORMAT, Path(path))
+        rollout = cls(model)
+        try:
+            changed = differences(notes["model"], _identity(model))
+            saved = unflatten(tensors, notes["rollout"], model.device)
+            vars(rollout).update({name: saved[name] for name in _SAVED})
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise MemopsError(f"{path}: not a saved rollout ({one_line(error)})") from None
+        if changed:
+            raise MemopsError(f"{path}: was saved from another model ({'; '.join(changed)})")
+        return rollout
+
+
+def _identity(model: WorldModel) -> dict[str, Any]:
+    """What a saved state's meaning depends on."""
+    return unstructure({"memory": model.config.memory.name, "latent_shape": model.codec.latent_shape})

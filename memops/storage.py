@@ -1,0 +1,124 @@
+"""Files that are whole or absent, and are read within limits. Nothing here reads a pickle."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from .errors import MemopsError, one_line
+
+MAX_TEXT_BYTES = 64 * 2**20
+MAX_NESTING = 32
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a draft to write, which replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".draft-{path.name}")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, data: Any, indent: int | None = 1) -> None:
+    write_text(path, json.dumps(data, indent=indent, allow_nan=False) + "\n")
+
+
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    if not path.is_file():
+        raise MemopsError(f"{path}: no such file")
+    if (size := path.stat().st_size) > limit:
+        raise MemopsError(f"{path}: {size / 2**20:.0f} MB is over the limit of {limit / 2**20:.0f} MB")
+    return path.read_bytes()
+
+
+def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
+    """The JSON object in a file, in any of JSON's encodings."""
+    content = read_bytes(path, limit)
+    too_deep = MemopsError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels")
+    try:
+        data = json.loads(content)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise MemopsError(f"{path}: not valid JSON ({error})") from None
+    if not isinstance(data, dict):
+        raise MemopsError(f"{path}: expected a JSON object, not {type(data).__name__}")
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING):
+        children = (child for node in level for child in (node.values() if type(node) is dict else node))
+        level = [child for child in children if child and type(child) in (dict, list)]
+    if level:
+        raise too_deep
+    return data
+
+
+def check_format(data: Mapping[str, Any], newest: int, path: Path) -> None:
+    version = data.get("format")
+    if type(version) is not int or version < 1:
+        raise MemopsError(f"{path}: has no format version, so memops did not write it")
+    if version > newest:
+        raise MemopsError(f"{path}: format {version} is newer than this memops reads ({newest}). Upgrade memops.")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
+    """Save tensors, and beside them any JSON value."""
+    with atomic(path) as draft:
+        save_tensors(draft, tensors, notes)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
+    # safetensors refuses tensors that share storage, as views and tied weights do.
+    own = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in tensors.items()}
+    try:
+        safetensors.torch.save_file(own, path, metadata={"memops": json.dumps(notes)})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    """The tensors of a safetensors file, and the notes that `write_tensors` put there."""
+    if not path.is_file():
+        raise MemopsError(f"{path}: no such file. Copy or download the whole folder again.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            notes = json.loads((file.metadata() or {}).get("memops", "null"))
+            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+    except (safetensors.SafetensorError, ValueError, RecursionError) as error:
+        raise MemopsError(f"{path}: not a whole safetensors file ({one_line(error)}). Copy it again.") from None
+
+
+def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], where: object) -> None:
+    """Load weights that must match in every name and shape. A module on the meta device adopts them."""
+    own = module.state_dict()
+    faults = [f"lacks {name}" for name in own if name not in weights]
+    faults += [f"has an unexpected {name}" for name in weights if name not in own]
+    faults += [
+        f"has {name} of shape {list(weights[name].shape)}, not {list(tensor.shape)}"
+        for name, tensor in own.items()
+        if name in weights and not nn.parameter.is_lazy(tensor) and weights[name].shape != tensor.shape
+    ]
+    if faults:
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        raise MemopsError(f"{where}: {faults[0]}{more}. Use the config.json that came with these weights.")
+    if any(tensor.device == torch.device("meta") for tensor in own.values()):
+        module.load_state_dict({name: weights[name].to(own[name].dtype) for name in own}, assign=True)
+    else:
+        module.load_state_dict(weights)

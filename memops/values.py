@@ -1,0 +1,190 @@
+"""What travels between a codec, a memory and a backbone. Every tensor has a batch axis."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import attrs
+import torch
+from torch import Tensor
+
+from .errors import MemopsError
+
+Index = slice | Tensor | Sequence[int]
+
+
+def _expect(name: str, tensor: Tensor, *shape: int | str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise MemopsError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.ndim != len(shape) or any(isinstance(n, int) and n != m for n, m in zip(shape, tensor.shape)):
+        raise MemopsError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+
+
+def take(tensor: Tensor, index: Index) -> Tensor:
+    """Index axis 1 by a slice, by [K] indices for the whole batch, or by [B, K] indices."""
+    if isinstance(index, slice):
+        return tensor[:, index]
+    index = torch.as_tensor(index, device=tensor.device)
+    return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], index]
+
+
+class _Series:
+    """A value whose fields all have shape [B, T, ...]."""
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        fields: dict[str, Any] = attrs.asdict(self, recurse=False)  # type: ignore[arg-type]
+        for name, value in fields.items():
+            if value is not None:
+                fields[name] = value._map(change) if isinstance(value, _Series) else change(value)
+        return type(self)(**fields)
+
+    def take(self, index: Index) -> Self:
+        """The entries at a slice, at [K] indices, or at [B, K] indices."""
+        return self._map(lambda tensor: take(tensor, index))
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
+        """Join along time, or with `dim=0` along the batch. A field that any part lacks is left out."""
+        fields: dict[str, Any] = {}
+        for name in attrs.fields_dict(cls):  # type: ignore[arg-type]
+            values = [getattr(part, name) for part in parts]
+            if all(value is not None for value in values):
+                join = values[0].cat if isinstance(values[0], _Series) else torch.cat
+                fields[name] = join(values, dim)
+        return cls(**fields)
+
+
+def _double(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64, device="cpu")
+
+
+@attrs.frozen(eq=False)
+class Cameras(_Series):
+    """Pinhole cameras, in float64 on the host.
+
+    c2w: [B, T, 4, 4] camera-to-world, in metres, with OpenCV axes (x right, y down, z forward).
+    intrinsics: [B, T, 4] as (fx / W, fy / H, cx / W, cy / H), so that resizing a frame changes nothing.
+    times: [B, T] in any unit.
+    """
+
+    c2w: Tensor = attrs.field(converter=_double)
+    intrinsics: Tensor = attrs.field(converter=_double)
+    times: Tensor = attrs.field(converter=_double)
+
+    def __attrs_post_init__(self) -> None:
+        _expect("Cameras.c2w", self.c2w, "B", "T", 4, 4)
+        _expect("Cameras.intrinsics", self.intrinsics, *self.c2w.shape[:2], 4)
+        _expect("Cameras.times", self.times, *self.c2w.shape[:2])
+
+    def __len__(self) -> int:
+        return self.c2w.shape[1]
+
+    @classmethod
+    def from_c2w(cls, matrices: Any, intrinsics: Any = None, times: Any = None) -> "Cameras":
+        """Cameras from [B, T, 4, 4] or [T, 4, 4] matrices.
+
+        `intrinsics` and `times` broadcast. By default the view is 90° wide at 16:9, and times are 0, 1, 2, ...
+        """
+        c2w = _double(matrices)
+        c2w = c2w[None] if c2w.ndim == 3 else c2w
+        _expect("matrices", c2w, "B", "T", 4, 4)
+        if not c2w.isfinite().all():
+            raise MemopsError(f"camera {int((~c2w.isfinite()).nonzero()[0, 1])} is not finite")
+        lens = _double((0.5, 8 / 9, 0.5, 0.5) if intrinsics is None else intrinsics)
+        if lens.shape[-1:] != (4,):
+            raise MemopsError("intrinsics must end in (fx / W, fy / H, cx / W, cy / H), not be a 3×3 matrix")
+        clock = _double(torch.arange(c2w.shape[1]) if times is None else times)
+        return cls(c2w, lens.expand(*c2w.shape[:2], 4), clock.expand(c2w.shape[:2]))
+
+    @property
+    def positions(self) -> Tensor:
+        """[B, T, 3]"""
+        return self.c2w[..., :3, 3]
+
+    @property
+    def rotations(self) -> Tensor:
+        """[B, T, 3, 3], whose columns are the right, down and forward directions."""
+        return self.c2w[..., :3, :3]
+
+    def relative_to(self, origin: "Cameras") -> "Cameras":
+        """These cameras in the frame of one camera a batch item."""
+        c2w = self.c2w.clone()
+        c2w[..., :3, 3] -= origin.positions
+        c2w[..., :3, :] = origin.rotations.mT @ c2w[..., :3, :]
+        return Cameras(c2w, self.intrinsics, self.times)
+
+
+@attrs.frozen(eq=False)
+class Frames(_Series):
+    """Latent frames with their cameras.
+
+    latents: [B, T, C, H, W].
+    actions: [B, T, 4] codes for (ws, ad, ud, lr): 0 idle, 1 forward, left, up or left, 2 the opposite.
+    observed: [B, T], false for frames that the model generated.
+    """
+
+    latents: Tensor
+    cameras: Cameras
+    actions: Tensor | None = None
+    observed: Tensor = attrs.field()
+
+    @observed.default
+    def _all_observed(self) -> Tensor:
+        return torch.ones(self.latents.shape[:2], dtype=torch.bool)
+
+    def __attrs_post_init__(self) -> None:
+        _expect("Frames.latents", self.latents, *self.cameras.times.shape, "C", "H", "W")
+        _expect("Frames.observed", self.observed, *self.latents.shape[:2])
+        if self.actions is not None:
+            _expect("Frames.actions", self.actions, *self.latents.shape[:2], 4)
+
+    def __len__(self) -> int:
+        return self.latents.shape[1]
+
+
+@attrs.frozen(eq=False)
+class Tokens(_Series):
+    """What a memory hands the backbone.
+
+    values: [B, N, d].
+    positions: [B, N, 3] as float (time, row, column). With a budget of M frames, targets start at time M.
+    cameras: N cameras, the one that each token was seen from.
+    source: [B, N], each token's index in the history, or -1.
+    """
+
+    values: Tensor
+    positions: Tensor
+    cameras: Cameras | None = None
+    source: Tensor | None = None
+
+    def __attrs_post_init__(self) -> None:
+        _expect("Tokens.values", self.values, "B", "N", "d")
+        _expect("Tokens.positions", self.positions, *self.values.shape[:2], 3)
+        times = None if self.cameras is None else self.cameras.times
+        for name, tensor in (("cameras", times), ("source", self.source)):
+            if tensor is not None:
+                _expect(f"Tokens.{name}", tensor, *self.values.shape[:2])
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @classmethod
+    def from_grid(
+        cls, values: Tensor, start: float = 0, cameras: Cameras | None = None, source: Tensor | None = None
+    ) -> "Tokens":
+        """Whole frames of tokens [B, T, h, w, d], at times from `start`; a camera and a source a frame."""
+        batch, frames, rows, columns, _ = values.shape
+        frame = torch.arange(frames).repeat_interleave(rows * columns)
+        return cls(
+            values.flatten(1, 3),
+            grid_positions(frames, rows, columns, start).expand(batch, -1, -1),
+            None if cameras is None else cameras.take(frame),
+            torch.full((batch, len(frame)), -1) if source is None else source.expand(batch, -1)[:, frame],
+        )
+
+
+def grid_positions(frames: int, rows: int, columns: int, start: float = 0) -> Tensor:
+    """[frames · rows · columns, 3] float (time, row, column)."""
+    axes = (torch.arange(n, dtype=torch.float32, device="cpu") for n in (frames, rows, columns))
+    positions = torch.cartesian_prod(*axes)
+    positions[:, 0] += start
+    return positions
