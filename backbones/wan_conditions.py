@@ -1,0 +1,77 @@
+"""The settings of the Wan backbone, and how it sees cameras and actions."""
+
+from typing import Literal
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from memops import Cameras, Chunk, MemopsError, Tokens
+from memops.attention import Backend
+from memops.config import between
+from memops.geometry import CAMERA_FEATURES, cell_centres, pose_features, ray_features, unreal_pose_features
+
+
+@attrs.frozen
+class WanConfig:
+    """The sizes are Wan2.1-1.3B's. A pretrained base replaces them with its own."""
+
+    width: int = between(1536, 2, 16384)
+    ffn_width: int = between(8960, 1, 65536)
+    heads: int = between(12, 1, 256)
+    layers: int = between(30, 1, 256)
+    patch: int = between(2, 1, 32)
+    freq_width: int = between(256, 2, 4096)
+    text_width: int = between(4096, 0, 65536)
+    text_tokens: int = between(512, 1, 4096)
+    eps: float = 1e-6
+    cameras: Literal["none", "pose", "rays"] = "pose"
+    memory_attention: Literal["joint", "cached"] = "joint"
+    origin: Literal["newest", "first"] = "newest"
+    pose_axes: Literal["opencv", "unreal"] = "opencv"
+    memory_cameras: Literal["own", "targets"] = "own"
+    lora_rank: int = between(0, 0, 4096)
+    attention: Backend = "auto"
+
+    def __attrs_post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise MemopsError(f"a width of {self.width} does not split into {self.heads} heads of even width")
+
+
+class ActionEmbedding(nn.Module):
+    """The sum of the pressed keys' embeddings, through an MLP."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.atom_embedding = nn.Embedding(8, width)
+        self.proj = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, actions: Tensor) -> Tensor:
+        """[B, L, 4] codes as [B, L, d]."""
+        pressed = torch.stack([actions == 1, actions == 2], -1).flatten(-2)
+        return self.proj(pressed.to(self.atom_embedding.weight) @ self.atom_embedding.weight)
+
+
+def camera_features(config: WanConfig, cameras: Cameras, origin: Cameras, points: Tensor) -> Tensor:
+    """[B, T, P, 12] for rays through image `points` [..., P, 2], or [B, T, 1, 12] for poses."""
+    if config.cameras == "rays":
+        return ray_features(cameras, origin, points)
+    return (unreal_pose_features if config.pose_axes == "unreal" else pose_features)(cameras, origin)[:, :, None]
+
+
+def token_cameras(config: WanConfig, grid: tuple[int, int], tokens: Tokens | None, chunk: Chunk) -> Tensor | None:
+    """Features [B, N + L·h·w, 12] of the memory's tokens, then the targets'. Zero stands for no camera."""
+    if config.cameras == "none" or chunk.cameras is None:
+        return None
+    origin = (chunk.first if config.origin == "first" else chunk.newest) or chunk.cameras.take([0])
+    targets = camera_features(config, chunk.cameras, origin, cell_centres(*grid))
+    targets = targets.expand(-1, -1, grid[0] * grid[1], -1).flatten(1, 2)
+    if tokens is None:
+        return targets
+    positions, cameras = tokens.positions.cpu(), tokens.cameras
+    if config.memory_cameras == "targets":
+        cameras = chunk.cameras.take(positions[..., 0].long() % len(chunk.cameras))
+    if cameras is None:
+        return torch.cat([targets.new_zeros(*positions.shape[:2], CAMERA_FEATURES), targets], 1)
+    points = ((positions[..., 1:].double() + 0.5) / positions.new_tensor(grid)).flip(-1)
+    return torch.cat([camera_features(config, cameras, origin, points[:, :, None])[:, :, 0], targets], 1)

@@ -1,0 +1,97 @@
+"""The parts of a Wan2.1 pipeline in diffusers' layout, each loaded when it is needed."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from memops import MemopsError, hub
+
+from .wan_conditions import WanConfig
+
+
+def _require(base: str | None, part: str) -> str:
+    if base is None:
+        raise MemopsError(f"Wan's {part} comes from a pretrained pipeline. Set base to its folder or hub id.")
+    return base
+
+
+def load_part(cls: Any, base: str | None, part: str, dtype: torch.dtype = torch.float32) -> Any:
+    return hub.load_model(cls, hub.locate(_require(base, part), part), dtype=dtype)
+
+
+def half_on_gpu(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def build_transformer(config: WanConfig, channels: int) -> Any:
+    from diffusers import WanTransformer3DModel
+
+    return WanTransformer3DModel(
+        patch_size=(1, config.patch, config.patch),
+        num_attention_heads=config.heads,
+        attention_head_dim=config.width // config.heads,
+        in_channels=channels,
+        out_channels=channels,
+        text_dim=config.text_width or 1,
+        freq_dim=config.freq_width,
+        ffn_dim=config.ffn_width,
+        num_layers=config.layers,
+        eps=config.eps,
+    )
+
+
+def load_transformer(base: str, config: WanConfig, channels: int) -> tuple[Any, WanConfig]:
+    """The pretrained transformer, and `config` with its sizes."""
+    from diffusers import WanTransformer3DModel
+
+    stock = load_part(WanTransformer3DModel, base, "transformer")
+    own = stock.config
+    if own.in_channels != channels or own.image_dim is not None:
+        raise MemopsError(f"{base}: not a text-to-video model of {channels} channels. Use a Wan2.1 T2V pipeline.")
+    return stock.requires_grad_(True), attrs.evolve(
+        config,
+        width=own.num_attention_heads * own.attention_head_dim,
+        ffn_width=own.ffn_dim,
+        heads=own.num_attention_heads,
+        layers=own.num_layers,
+        patch=own.patch_size[1],
+        freq_width=own.freq_dim,
+        text_width=own.text_dim,
+        eps=own.eps,
+    )
+
+
+def add_lora(blocks: nn.Module, rank: int) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    targets = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), blocks)
+
+
+@torch.no_grad()
+def encode_text(base: str | None, captions: Sequence[str], config: WanConfig, device: torch.device) -> list[Tensor]:
+    """umT5's output for each caption, padded with zeros. The encoder is released on return."""
+    if not captions:
+        return []
+    from transformers import AutoTokenizer, UMT5EncoderModel
+
+    folder = hub.locate(_require(base, "tokenizer"), "tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    encoder = load_part(UMT5EncoderModel, base, "text_encoder", half_on_gpu(device)).to(device)
+    if encoder.config.d_model != config.text_width:
+        raise MemopsError(
+            f"{base}: its text encoder is {encoder.config.d_model} wide, and the transformer reads "
+            f"{config.text_width}. Set base to the pipeline that this model was trained from."
+        )
+    embeddings = []
+    for caption in captions:
+        clean = " ".join(html.unescape(caption).split())
+        ids = tokenizer(clean, truncation=True, max_length=config.text_tokens, return_tensors="pt").input_ids
+        hidden = encoder(ids.to(device)).last_hidden_state[0].float().cpu()
+        embeddings.append(F.pad(hidden, (0, 0, 0, config.text_tokens - len(hidden))))
+    return embeddings
