@@ -1,0 +1,1 @@
+"""Clips, videos and poses, as they are kept on disk."""

@@ -1,0 +1,1 @@
+"""MIND's protocol, its experiments and the command line."""

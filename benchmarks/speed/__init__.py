@@ -1,0 +1,1 @@
+"""Speed benchmarks, as ratios within one run."""

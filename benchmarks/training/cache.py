@@ -1,0 +1,130 @@
+"""Latents, teacher features and text embeddings: computed once, keyed on content and settings, memory-mapped."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from pathlib import Path
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from memops import Backbone, Codec, MemopsError, Teacher
+from memops.config import unstructure
+from memops.storage import atomic
+
+from ..data.clip import Clip, fingerprint, first_frames, latent_count
+from ..data.video import groups
+
+DEFAULT_CAPTION = "A video rendered in Unreal Engine."
+"""The GIM-World release's, for clips that have none."""
+
+
+@functools.lru_cache(maxsize=128)  # each holds a file open
+def _mapped(path: Path) -> np.ndarray:
+    return np.load(path, mmap_mode="r", allow_pickle=False)
+
+
+@attrs.frozen
+class Array:
+    """A float16 array on disk."""
+
+    path: Path
+    shape: tuple[int, ...]
+
+    @property
+    def missing_bytes(self) -> int:
+        return 0 if self.path.exists() else 2 * math.prod(self.shape)
+
+    def fill(self, rows: Callable[[], Iterable[Tensor]]) -> "Array":
+        """Write the rows one at a time, unless the file is there."""
+        if not self.path.exists():
+            with atomic(self.path) as draft, draft.open("wb") as file:
+                header = {"descr": "<f2", "fortran_order": False, "shape": self.shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                for _, row in zip(range(self.shape[0]), rows(), strict=True):
+                    file.write(row.half().cpu().numpy().tobytes())
+        return self
+
+    def __getitem__(self, index: slice) -> Tensor:
+        return torch.from_numpy(_mapped(self.path)[index].astype(np.float32))
+
+
+@functools.cache
+def _weights(source: str | None) -> object:
+    """A hub id as it is. A folder by its files' sizes and ends, since hashing many gigabytes takes minutes."""
+    if source is None or not Path(source).is_dir():
+        return source
+    marks = []
+    for path in sorted(chain(*(Path(source).rglob(f"*.{kind}") for kind in ("json", "safetensors")))):
+        with path.open("rb") as file:
+            head = file.read(2**16)
+            file.seek(max(path.stat().st_size - 2**16, 0))
+            marks.append((path.name, path.stat().st_size, (head + file.read()).hex()))
+    return fingerprint(marks)
+
+
+def _identity(component: Codec | Teacher) -> object:
+    settings = unstructure(component.config)
+    source = getattr(component, "base", None) or settings.get("model")
+    return type(component).__qualname__, settings, component.size, _weights(source)
+
+
+@attrs.frozen
+class Cache:
+    folder: Path
+    codec: Codec
+
+    def _array(self, kind: str, key: object, *shape: int) -> Array:
+        return Array(self.folder / kind / f"{fingerprint(key, shape)}.npy", shape)
+
+    def latent_array(self, clip: Clip, frames: int) -> Array:
+        count = latent_count(frames, self.codec.stride)
+        return self._array("latents", (clip.footage.digest, _identity(self.codec)), count, *self.codec.latent_shape)
+
+    def latents(self, clip: Clip, frames: int) -> Array:
+        """The latents of the clip's first `frames` frames. No later frame is read."""
+        return self.latent_array(clip, frames).fill(lambda: self.codec.encode(clip.pixels(self.codec.size, 0, frames)))
+
+    def feature_array(self, clip: Clip, teacher: Teacher) -> Array:
+        key, count = (clip.digest, self.codec.stride, _identity(teacher)), latent_count(len(clip), self.codec.stride)
+        return self._array("features", key, count, *teacher.grid, teacher.width)
+
+    def features(self, clip: Clip, teacher: Teacher) -> Array:
+        """The teacher's features of each latent's first frame."""
+        array = self.feature_array(clip, teacher)
+        wanted = set(first_frames(array.shape[0], self.codec.stride).tolist())
+        device = self.codec.device
+
+        @torch.no_grad()
+        def rows() -> Iterator[Tensor]:
+            depths = clip.footage.depth()
+            frames = enumerate(zip(clip.pixels(teacher.size), depths or repeat(None)))
+            chosen = ((i, *frame) for i, frame in frames if i in wanted)
+            for group in groups(chosen, min(max(2**21 // math.prod(teacher.size), 1), 64)):
+                index, pixels, depth = zip(*group)
+                images = torch.stack(pixels).to(device).permute(0, 3, 1, 2)[None] / 255
+                known = torch.stack(depth)[None].to(device) if depths else None
+                features = teacher.to(device)(images, clip.cameras.take(list(index)), known)
+                if features.shape != (1, len(group), *array.shape[1:]) or not features.half().isfinite().all():
+                    raise MemopsError(
+                        f"teacher {type(teacher).__name__} returned {list(features.shape)} for clip '{clip.name}': "
+                        f"it must return finite {[1, len(group), *array.shape[1:]]}, as its grid and width say"
+                    )
+                yield from features[0]
+
+        return array.fill(rows)
+
+    def texts(self, clips: Sequence[Clip], backbone: Backbone) -> list[Array] | None:
+        """Each clip's caption embedding, or None if the backbone reads no text."""
+        if backbone.encode_text([]) is None:
+            return None
+        captions = [clip.caption or DEFAULT_CAPTION for clip in clips]
+        key = (type(backbone).__qualname__, _weights(backbone.base), getattr(backbone.config, "text_tokens", None))
+        paths = {caption: self._array("text", (key, caption)).path for caption in captions}
+        new = [caption for caption, path in paths.items() if not path.exists()]
+        for caption, embedding in zip(new, backbone.encode_text(new) or ()):
+            Array(paths[caption], tuple(embedding.shape)).fill(embedding.unbind)
+        return [Array(paths[caption], _mapped(paths[caption]).shape) for caption in captions]

@@ -1,0 +1,107 @@
+"""How a model is run, applied from outside it: processes, sharding, recomputation and compilation."""
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from memops import WorldModel
+from memops.errors import MemopsError, one_line
+from memops.learner import Learner
+
+from .config import TrainConfig
+
+T = TypeVar("T")
+
+
+class Cluster:
+    """The processes that `torchrun` or `accelerate launch` started, or just this one."""
+
+    def __init__(self) -> None:
+        from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+
+        cuda = torch.cuda.is_available()
+        handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # a process may wait while another rolls out a long clip
+            handlers.append(InitProcessGroupKwargs(backend="nccl" if cuda else "gloo", timeout=timedelta(hours=12)))
+        self.accelerator = Accelerator(cpu=not cuda, kwargs_handlers=handlers)
+        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
+        self.device = self.accelerator.device if cuda else torch.device("cpu")
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part of some work."""
+        return items[self.rank :: self.size]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value. It returns when all have come this far."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        torch.distributed.all_gather_object(values, value)
+        return values
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        total = torch.tensor(numbers, dtype=torch.float64)
+        return (total if self.size == 1 else self.accelerator.reduce(total.to(self.device), "sum")).tolist()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all processes to finish the block. If it fails in one, it fails in all."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(one_line(error))
+            raise
+        if faults := [fault for fault in self.gather("") if fault]:
+            raise MemopsError(faults[0])
+
+    def prepare(self, learner: Learner, config: TrainConfig) -> nn.Module:
+        """The module to call. Build optimisers after this, since sharding replaces the parameters."""
+        blocks = learner.model.backbone.repeated_blocks()
+        if config.recompute:
+            for block in (*blocks, *getattr(learner.model.memory, "blocks", ())):
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        if self.size == 1 or config.parallel == "ddp":
+            self.accelerator.free_memory()  # or it would keep every earlier row's model alive
+            return self.accelerator.prepare_model(learner.to(self.device), device_placement=False)
+
+        # accelerate's own FSDP plugin silently gives DDP on a CPU.
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self.device.type, (self.size,))
+        policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+        # The memory calls the patch embedding directly, so both stay in the root's group.
+        for module in (*blocks, learner):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        return learner
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A sharded tensor in full. Every process must call this."""
+    return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor
+
+
+def like(parameter: Any, tensor: Tensor) -> Tensor:
+    """A whole tensor, placed and sharded as `parameter` is."""
+    if not hasattr(parameter, "full_tensor"):
+        return tensor.to(parameter.device, copy=True)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.to(parameter.device), parameter.device_mesh, parameter.placements)
+
+
+def compile_blocks(model: WorldModel) -> None:
+    """One compilation serves all of the backbone's blocks."""
+    for block in model.backbone.repeated_blocks():
+        block.compile()

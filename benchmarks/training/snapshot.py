@@ -1,0 +1,52 @@
+"""Everything that training resumes from, in one safetensors file that any number of processes can load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memops import MemopsError
+from memops.storage import read_tensors, write_tensors
+
+from .cluster import Cluster, like, whole
+
+
+def _changing(learner: nn.Module) -> dict[str, Tensor]:
+    return {k: v for k, v in learner.named_parameters() if v.requires_grad} | dict(learner.named_buffers())
+
+
+def save(
+    path: Path, learner: nn.Module, optimisers: Sequence[torch.optim.Optimizer], notes: Any, cluster: Cluster
+) -> None:
+    tensors = {}
+    for name, parameter in _changing(learner).items():
+        tensors[name] = whole(parameter.detach())
+        for optimiser in optimisers:  # by name: a parameter that was never used has no state
+            tensors |= {f"{name}/{key}": whole(value) for key, value in optimiser.state.get(parameter, {}).items()}
+    with cluster.together():
+        if cluster.is_main:
+            write_tensors(path, tensors, notes)
+
+
+@torch.no_grad()
+def load(path: Path, learner: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> Any:
+    """Restore the weights and optimisers, and return the notes."""
+    tensors, notes = read_tensors(path)
+    parameters = _changing(learner)
+    if {k: v.shape for k, v in tensors.items() if "/" not in k} != {k: v.shape for k, v in parameters.items()}:
+        raise MemopsError(f"{path}: holds another model's weights. Restore the code, or use a new --out.")
+    owner = {id(p): optimiser for optimiser in optimisers for p in optimiser.param_groups[0]["params"]}
+    for full_name, tensor in sorted(tensors.items()):
+        name, _, key = full_name.partition("/")
+        parameter = parameters[name]
+        if not key:
+            parameter.copy_(like(parameter, tensor))
+        elif key == "step":  # only the fused AdamW counts on the device
+            optimiser = owner[id(parameter)]
+            device = parameter.device if optimiser.defaults["fused"] else "cpu"
+            optimiser.state[parameter][key] = tensor.to(device, copy=True)
+        else:
+            owner[id(parameter)].state[parameter][key] = like(parameter, tensor)
+    return notes

@@ -1,0 +1,1 @@
+"""The built-in world. It is not MIND."""
