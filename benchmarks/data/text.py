@@ -1,0 +1,59 @@
+"""Text files of numbers, as programs, editors and spreadsheets save them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from memops import MemopsError
+from memops.storage import read_bytes
+
+from .video import MAX_FRAMES
+
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+def read_lines(path: Path, limit: int = 512 * 2**20) -> Iterator[tuple[int, str]]:
+    """The numbers and text of the lines that are neither blank nor # comments."""
+    content = read_bytes(path, limit)
+    # Only a comment or an image's name can hold more than ASCII, and a number with U+FFFD in it is refused.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    for number, line in enumerate(re.finditer(r"([^\r\n]*)(\r\n?|\n|$)", text), 1):
+        if number > 8 * MAX_FRAMES:
+            raise MemopsError(f"{path}: is over the limit of {8 * MAX_FRAMES} lines")
+        if (stripped := line[1].strip()) and not stripped.lstrip('"').startswith("#"):
+            yield number, stripped
+
+
+def numbers(fields: Sequence[str], path: Path, line: int) -> list[float]:
+    for field in fields:
+        if len(field) > 64 or not _NUMBER.fullmatch(field) or not abs(float(field)) < 1e30:
+            raise MemopsError(f"{path}, line {line}: {field!r:.40} is not a finite number")
+    return [float(field) for field in fields]
+
+
+def _fields(text: str) -> list[str]:
+    """Where semicolons or blanks part the fields, a comma between digits is a decimal point."""
+    text = re.sub(r"(?<![^,;\t])\"([-+]?[0-9]+),([0-9eE+-]+)\"", r"\1.\2", text).replace('"', "").strip(",; \t")
+    if ";" in text or (re.search(r"\s", text) and not re.search(r",\s|\s,", text)):
+        return re.split(r"\s*;\s*|\s+", text.replace(",", "."))
+    return re.split(r"\s*,\s*", text) if text else []
+
+
+def table(path: Path, *widths: int) -> np.ndarray:
+    """Rows of one of these widths. A first line that holds no number is a header."""
+    rows: list[list[float]] = []
+    for count, (line, text) in enumerate(read_lines(path, 64 * 2**20)):
+        if len(text) > 4096:
+            raise MemopsError(f"{path}, line {line}: is over the limit of 4096 characters")
+        fields = _fields(text)
+        if not fields or (count == 0 and not any(map(_NUMBER.fullmatch, fields))):
+            continue
+        if len(fields) not in (expected := [len(rows[0])] if rows else widths):
+            raise MemopsError(f"{path}, line {line}: has {len(fields)} fields, not {' or '.join(map(str, expected))}")
+        rows.append(numbers(fields, path, line))
+    if not rows:
+        raise MemopsError(f"{path}: has no rows of numbers")
+    return np.array(rows)
