@@ -31,7 +31,7 @@ class ModelConfig:
     size: tuple[int, int] = between((480, 832), 1, 8192)
     chunk: int = between(20, 1, 1024)
     memory_frames: int = between(20, 1, 1024)
-    sampler: Sampler = Sampler()
+    sampler: Sampler = attrs.field(factory=Sampler)
     perspective: Perspective | None = None
 
 
@@ -102,7 +102,10 @@ class WorldModel(nn.Module):
         """
         folder = hub.locate(path_or_hub_id, subfolder, revision)
         config, released = read_config(folder)
-        config = config if base is None else attrs.evolve(config, base=str(base))
+        return cls._restored(config if base is None else attrs.evolve(config, base=str(base)), folder, released)
+
+    @classmethod
+    def _restored(cls, config: ModelConfig, folder: Path, released: bool) -> "WorldModel":
         codec, kind, settings = cls._parts(config)
         if released:
             weights, memory = release.backbone_weights(folder), folder / "memory_encoder.safetensors"

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from memops import Cameras, Frames
@@ -94,6 +95,14 @@ class Clip:
     def pixels(self, size: Size | None = None, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
         frames = self.footage.frames(start, len(self) if stop is None else stop)
         return frames if size is None else (video.resize(frame, size) for frame in frames)
+
+    def ground_path(self) -> Tensor:
+        """[F, 4]: position and viewing direction as (right, ahead), seen from above the average camera."""
+        down = F.normalize(self.cameras.rotations[0, ..., 1].mean(0), dim=0)
+        right = F.normalize(torch.linalg.cross(down, self.cameras.rotations[0, 0, :, 2]), dim=0)
+        plane = torch.stack([right, torch.linalg.cross(right, down)], 1)
+        positions = self.cameras.positions[0]
+        return torch.cat([(positions - positions[0]) @ plane, self.cameras.rotations[0, ..., 2] @ plane], 1)
 
     def conditions(self, start: int, stop: int, stride: int) -> tuple[Cameras, Tensor]:
         """The cameras, timed by latent, and actions [1, T, 4] of latents `start` to `stop`."""

@@ -53,7 +53,7 @@ def find_clips(root: Path, perspective: str, split: str) -> list[Path]:
 
 
 def prediction(root: Path, perspective: str, test: str, clip: str) -> Path:
-    return root / f"{perspective}_data" / test / clip / "video.mp4"
+    return root / f"{perspective}_data" / test / clip / ("path-1.mp4" if test == MIRROR else "video.mp4")
 
 
 def check_name(name: str) -> str:

@@ -161,3 +161,19 @@ def read_transforms(path: Path, size: Size) -> Poses:
         ) from None
     distorted = any(frame.get(key) for frame in frames for key in ("k1", "k2", "p1", "p2"))
     return Poses(_to_opencv(_rigid(c2w, path), "opengl"), lenses, [frame["file_path"] for frame in frames], distorted)
+
+
+def read_intrinsics(path: Path, size: Size) -> np.ndarray:
+    """A 3×3 matrix, or `fx fy cx cy`, in pixels of a frame of `size`; normalised."""
+    values = table(path, 3, 4, 9).flatten()
+    if len(values) == 9 and not values[[3, 6, 7]].any() and values[8] == 1:
+        values = values[[0, 4, 2, 5]]
+    if len(values) != 4 or values[:2].min() <= 0:
+        raise MemopsError(f"{path}: expected the rows fx 0 cx, 0 fy cy and 0 0 1, or one row fx fy cx cy")
+    lens = values / np.tile(size[::-1], 2)
+    if np.abs(lens[2:] - 0.5).max() > 0.2:
+        raise MemopsError(
+            f"{path}: its centre ({values[2]:g}, {values[3]:g}) is far from that of a {size[1]}×{size[0]} frame. "
+            "Give it in pixels of these frames."
+        )
+    return lens

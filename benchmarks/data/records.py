@@ -73,7 +73,9 @@ def _parse(data: dict[str, Any], perspective: str, default: Any) -> tuple[np.nda
     stated = len(records) if data.get("total_time") is None else _whole(data["total_time"], "total_time")
     total, mark = min(stated, len(records)), _whole(data.get("mark_time"), "mark_time")
     if not 0 < mark < total:
-        raise MemopsError(f"mark_time is frame {mark}, and must be from 1 to {total - 1}, to leave frames on both sides")
+        raise MemopsError(
+            f"mark_time is frame {mark}, and must be from 1 to {total - 1}, to leave frames on both sides"
+        )
     if not isinstance(caption := data.get("caption"), str | None):
         raise MemopsError("the caption must be text")
     first = int(isinstance(records[0], dict) and records[0].get("time") == 1)  # some tools count from 1

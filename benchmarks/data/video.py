@@ -1,7 +1,8 @@
 """Videos as streams of upright uint8 frames [H, W, 3]."""
 
 import math
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain, islice
@@ -126,6 +127,20 @@ def write(path: Path, frames: Iterable[Tensor], fps: Fraction, preview: bool = F
         for frame in chain([first], frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.contiguous().numpy(), format="rgb24")))
         container.mux(stream.encode())
+
+
+@contextmanager
+def spilled(frames: Iterable[Tensor]) -> Iterator[Callable[[int], Tensor]]:
+    """Yields a function that returns any of the frames by its number. They are held in a temporary file."""
+    with tempfile.TemporaryFile() as file:
+        for last in frames:
+            file.write(last.numpy().tobytes())
+
+        def frame(number: int) -> Tensor:
+            file.seek(number * last.numel())
+            return torch.frombuffer(bytearray(file.read(last.numel())), dtype=torch.uint8).view(last.shape)
+
+        yield frame
 
 
 def groups(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -92,12 +92,14 @@ class Direct(Estimator):
         coarse, middle, fine = (Level(images, intrinsics.float(), width) for width in (16, 32, self.config.width))
         poses, nodes = _chain([coarse, middle], count)
         # Slow motion shows better across several frames, as long as they still face the same way.
-        pairs = torch.tensor([
-            (i, i + gap)
-            for gap in (1, *_GAPS)
-            for i in range(max(-gap, 0), count - max(gap, 0))
-            if abs(gap) == 1 or poses[i, 2, :3] @ poses[i + gap, 2, :3] > 0.9
-        ])
+        pairs = torch.tensor(
+            [
+                (i, i + gap)
+                for gap in (1, *_GAPS)
+                for i in range(max(-gap, 0), count - max(gap, 0))
+                if abs(gap) == 1 or poses[i, 2, :3] @ poses[i + gap, 2, :3] > 0.9
+            ]
+        )
         for level in [middle] * 3 + [fine] * 3:
             poses, nodes = _adjust(level, pairs, poses, nodes)
         depth = 1 / (nodes.float() @ middle.basis).view(-1, *middle.size)

@@ -108,7 +108,7 @@ class DepthAnything3(Estimator):
 
     def __init__(self, config: DepthAnything3Config) -> None:
         super().__init__(config)
-        self.program = _program(config.python, "Install Depth Anything 3, and set estimator.python to its Python.")
+        self.program = _program(config.python, "Install Depth Anything 3, and set its `python` setting to that Python.")
 
     def __call__(self, frames: Iterable[Tensor], intrinsics: Tensor) -> Estimate:
         with tempfile.TemporaryDirectory() as folder:

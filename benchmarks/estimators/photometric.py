@@ -41,7 +41,12 @@ class Level:
         grid = 2 * (plane.mT * self.lens[:2] + self.lens[2:]) - 1
         second = self.maps[pairs[:, 1], :channels]
         found = F.grid_sample(second, grid[:, None], padding_mode="border", align_corners=False)[:, :, 0]
-        return found[:, :3] - self.maps[pairs[:, 0], :3].flatten(2), found[:, 3:], plane, grid.abs().amax(-1) < 0.97
+        return (
+            found[:, :3] - self.maps[pairs[:, 0], :3].flatten(2),
+            found[:, 3:],
+            plane,
+            grid.abs().amax(-1) < 0.97,
+        )
 
     def best_turn(self, pairs: Tensor) -> Tensor:
         """The motion that fits best of a few turns on the spot. Ties go to the smaller."""

@@ -1,6 +1,7 @@
 """Latents, teacher features and text embeddings: computed once, keyed on content and settings, memory-mapped."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
@@ -52,24 +53,28 @@ class Array:
         return torch.from_numpy(_mapped(self.path)[index].astype(np.float32))
 
 
-@functools.cache
-def _weights(source: str | None) -> object:
-    """A hub id as it is. A folder by its files' sizes and ends, since hashing many gigabytes takes minutes."""
+def weights_identity(source: str | None) -> object:
+    """A hub id as it is. A folder by samples of its files, since hashing many gigabytes takes minutes."""
     if source is None or not Path(source).is_dir():
         return source
-    marks = []
-    for path in sorted(chain(*(Path(source).rglob(f"*.{kind}") for kind in ("json", "safetensors")))):
-        with path.open("rb") as file:
-            head = file.read(2**16)
-            file.seek(max(path.stat().st_size - 2**16, 0))
-            marks.append((path.name, path.stat().st_size, (head + file.read()).hex()))
-    return fingerprint(marks)
+    paths = sorted(chain(*(Path(source).rglob(f"*.{kind}") for kind in ("json", "safetensors"))))
+    return fingerprint([(path.name, _sample(path, path.stat().st_mtime_ns)) for path in paths])
+
+
+@functools.cache
+def _sample(path: Path, _modified: int) -> str:
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        for start in range(0, size, max(size // 256, 2**16)):
+            file.seek(start)
+            digest.update(file.read(2**16))
+    return f"{size} {digest.hexdigest()}"
 
 
 def _identity(component: Codec | Teacher) -> object:
     settings = unstructure(component.config)
     source = getattr(component, "base", None) or settings.get("model")
-    return type(component).__qualname__, settings, component.size, _weights(source)
+    return type(component).__qualname__, settings, component.size, weights_identity(source)
 
 
 @attrs.frozen
@@ -89,7 +94,10 @@ class Cache:
         return self.latent_array(clip, frames).fill(lambda: self.codec.encode(clip.pixels(self.codec.size, 0, frames)))
 
     def feature_array(self, clip: Clip, teacher: Teacher) -> Array:
-        key, count = (clip.digest, self.codec.stride, _identity(teacher)), latent_count(len(clip), self.codec.stride)
+        key, count = (
+            (clip.digest, self.codec.stride, _identity(teacher)),
+            latent_count(len(clip), self.codec.stride),
+        )
         return self._array("features", key, count, *teacher.grid, teacher.width)
 
     def features(self, clip: Clip, teacher: Teacher) -> Array:
@@ -122,7 +130,11 @@ class Cache:
         if backbone.encode_text([]) is None:
             return None
         captions = [clip.caption or DEFAULT_CAPTION for clip in clips]
-        key = (type(backbone).__qualname__, _weights(backbone.base), getattr(backbone.config, "text_tokens", None))
+        key = (
+            type(backbone).__qualname__,
+            weights_identity(backbone.base),
+            getattr(backbone.config, "text_tokens", None),
+        )
         paths = {caption: self._array("text", (key, caption)).path for caption in captions}
         new = [caption for caption, path in paths.items() if not path.exists()]
         for caption, embedding in zip(new, backbone.encode_text(new) or ()):

@@ -23,7 +23,8 @@ T = TypeVar("T")
 class Cluster:
     """The processes that `torchrun` or `accelerate launch` started, or just this one."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: int | None = None) -> None:
+        """A process on its own may choose its `gpu`, counted round the machine's."""
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
         cuda = torch.cuda.is_available()
@@ -33,6 +34,11 @@ class Cluster:
         self.accelerator = Accelerator(cpu=not cuda, kwargs_handlers=handlers)
         self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
         self.device = self.accelerator.device if cuda else torch.device("cpu")
+        self.in_step = False
+        """Whether the latest failure reached every process, so that they can go on to other work."""
+        if cuda and gpu is not None:
+            self.device = torch.device("cuda", gpu % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
 
     @property
     def is_main(self) -> bool:
@@ -57,12 +63,15 @@ class Cluster:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Wait for all processes to finish the block. If it fails in one, it fails in all."""
+        self.in_step = False
         try:
             yield
         except Exception as error:
             self.gather(one_line(error))
+            self.in_step = True
             raise
         if faults := [fault for fault in self.gather("") if fault]:
+            self.in_step = True
             raise MemopsError(faults[0])
 
     def prepare(self, learner: Learner, config: TrainConfig) -> nn.Module:
@@ -101,7 +110,16 @@ def like(parameter: Any, tensor: Tensor) -> Tensor:
     return distribute_tensor(tensor.to(parameter.device), parameter.device_mesh, parameter.placements)
 
 
-def compile_blocks(model: WorldModel) -> None:
-    """One compilation serves all of the backbone's blocks."""
+@contextmanager
+def inference(model: WorldModel, device: torch.device, bfloat16: bool, compiled: bool) -> Iterator[None]:
+    """Ready a model for good, and run it. On a GPU the blocks' matrices are cast once, not at every call."""
+    half = bfloat16 and device.type == "cuda"
+    model.eval().to(device)
     for block in model.backbone.repeated_blocks():
-        block.compile()
+        for layer in block.modules():
+            if half and type(layer) is nn.Linear:
+                layer.to(torch.bfloat16)
+        if compiled and block._compiled_call_impl is None:  # one compilation serves all of the blocks
+            block.compile()
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=half):
+        yield

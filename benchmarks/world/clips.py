@@ -20,6 +20,7 @@ from .room import Room
 from .walk import walk
 
 LABEL = "built-in world (not MIND)"
+PREFIX = "not-mind-"
 _VERSION = 1
 """Part of every cache key: raise it when the rooms or the walks change."""
 _EYES, _BOOM = 1.7, 0.8
@@ -78,7 +79,7 @@ def make_clip(config: WorldConfig, perspective: str, split: str, number: int, si
     walker = torch.from_numpy(unreal.to_c2w(100 * feet, rpy)[:, :3, 3]) if perspective == "3rd" else None
     digest = fingerprint(_VERSION, key, perspective, size, config.context, config.future)
     footage = Rendering(room, cameras, walker, VideoInfo(len(cameras), size, Fraction(8)), digest)
-    name = f"not-mind-{key[1].replace('_', '-')}-{number:04d}"
+    name = f"{PREFIX}{key[1].replace('_', '-')}-{number:04d}"
     return Clip(name, footage, cameras, torch.from_numpy(actions), config.context, "A room with painted walls.")
 
 

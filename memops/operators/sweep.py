@@ -25,7 +25,6 @@ class SweepConfig:
     depths: int = between(8, 1, 128)
     near: float = between(1.0, 1e-3)
     prefer_observed: bool = True
-    learned: bool = True
 
 
 def _pose_points(cameras: Cameras) -> Tensor:

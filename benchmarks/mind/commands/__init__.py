@@ -1,0 +1,1 @@
+"""One module for each subcommand, with its `main(args)`, which returns the exit status."""

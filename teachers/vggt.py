@@ -1,0 +1,99 @@
+"""VGGT's image encoder, loaded into transformers' DINOv2 with registers, so that the `vggt` package is not needed."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import safetensors
+import torch
+from torch import Tensor
+
+from memops import MemopsError, hub
+from memops.config import between
+from memops.errors import one_line
+from memops.interfaces import Size
+from memops.storage import load_strictly
+
+from .vit import PATCH, VitTeacher
+
+PREFIX = "aggregator.patch_embed."
+_RENAMES = (
+    (r"^(cls_token|mask_token|register_tokens)", r"embeddings.\1"),
+    (r"^pos_embed", "embeddings.position_embeddings"),
+    (r"^patch_embed\.proj", "embeddings.patch_embeddings.projection"),
+    (r"^norm\.", "layernorm."),
+    (r"^blocks\.", "encoder.layer."),
+    (r"\.ls(\d)\.gamma", r".layer_scale\1.lambda1"),
+    (r"\.attn\.proj", ".attention.output.dense"),
+)
+
+
+@attrs.frozen
+class VggtConfig:
+    """The sizes are VGGT-1B's."""
+
+    model: str = "facebook/VGGT-1B"
+    columns: int | None = between(37, 1, 128)
+    width: int = between(1024, 64, 8192)
+    layers: int = between(24, 1, 256)
+
+
+def convert(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The encoder's weights under transformers' names."""
+    converted = {}
+    for name, tensor in weights.items():
+        for pattern, replacement in _RENAMES:
+            name = re.sub(pattern, replacement, name)
+        if ".attn.qkv" in name:
+            for part, third in zip(("query", "key", "value"), tensor.chunk(3)):
+                converted[name.replace("attn.qkv", f"attention.attention.{part}")] = third
+        else:
+            converted[name] = tensor
+    return converted
+
+
+def _encoder_weights(path: Path) -> dict[str, Tensor]:
+    """Only these are read: they are a quarter of the file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if name.startswith(PREFIX)]  # noqa: SIM118
+            return {name.removeprefix(PREFIX): file.get_tensor(name) for name in names}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise MemopsError(f"{path}: cannot be read ({one_line(error)}). Download it again.") from None
+
+
+class Vggt(VitTeacher):
+    """VGGT's fine-tuned ViT-L/14 encoder: 1,024 wide, on 37 columns (a 21×37 grid for MIND)."""
+
+    Config = VggtConfig
+    licence = "CC BY-NC 4.0 (non-commercial)"
+
+    def __init__(self, config: VggtConfig, *, size: Size) -> None:
+        super().__init__(config, size=size)
+        self.width = config.width
+
+    def build(self) -> Any:
+        from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
+
+        sizes = {
+            "hidden_size": self.width,
+            "num_attention_heads": self.width // 64,
+            "num_hidden_layers": self.config.layers,
+        }
+        with torch.device("meta"):
+            return Dinov2WithRegistersModel(
+                Dinov2WithRegistersConfig(**sizes, image_size=518, patch_size=PATCH, num_register_tokens=4)
+            )
+
+    def load(self) -> Any:
+        path, network = (
+            hub.locate(self.config.model, files=["model.safetensors"]) / "model.safetensors",
+            self.build(),
+        )
+        load_strictly(network, convert(_encoder_weights(path)), path)
+        return network.requires_grad_(False).eval()
+
+    def tokens(self, images: Tensor) -> Tensor:
+        return self.network(images).last_hidden_state
