@@ -14,7 +14,7 @@ _CPU: Tree = {
     "teacher": {"name": "auto"},
     "estimator": {"name": "direct"},
     "train": {
-        "steps": 1000,
+        "steps": 800,
         "batch": 8,
         "micro_batch": 8,
         "learning_rate": 3e-3,
@@ -52,7 +52,7 @@ _CPU: Tree = {
 
 PRESETS: dict[str, Tree] = {
     "cpu": _CPU,
-    "cpu-long": _CPU | {"train": _CPU["train"] | {"steps": 3000}, "world": {"train_clips": 2000, "test_clips": 64}},
+    "cpu-long": _CPU | {"train": _CPU["train"] | {"steps": 2000}, "world": {"train_clips": 1200, "test_clips": 64}},
     "paper": {
         "model": {"base": WAN},
         "backbone": {"name": "wan"},

@@ -29,7 +29,7 @@ _EYES, _BOOM = 1.7, 0.8
 @attrs.frozen
 class WorldConfig:
     seed: int = 0
-    train_clips: int = between(600, 1, 100_000)
+    train_clips: int = between(500, 1, 100_000)
     test_clips: int = between(32, 1, 100_000)
     context: int = between(40, 1, 50_000)
     future: int = between(24, 1, 50_000)

@@ -25,6 +25,8 @@ class SweepConfig:
     depths: int = between(8, 1, 128)
     near: float = between(1.0, 1e-3)
     prefer_observed: bool = True
+    doubt: bool = True
+    newest: bool = True
 
 
 def _pose_points(cameras: Cameras) -> Tensor:
@@ -137,13 +139,15 @@ class Sweep(MemoryOperator):
         doubt = (belief * torch.cat([spread.sqrt(), 2 - support, (-total).exp()], 1)).sum(2)
 
         doubt = F.adaptive_avg_pool2d(doubt, (rows, columns)).movedim(1, -1).unflatten(0, (-1, count))
-        values = embed.patches(guess.unflatten(0, (-1, count))) + self.doubt(doubt.to(self.doubt.weight))
+        values = embed.patches(guess.unflatten(0, (-1, count))) + self.config.doubt * self.doubt(
+            doubt.to(self.doubt.weight)
+        )
         tokens = Tokens.from_grid(values, 0, target, take(state["source"], index[..., 0]))
         # Each guess takes the position of the target that it is a guess at.
         positions = tokens.positions.clone()
         positions[..., 0] = slots + times.repeat_interleave(rows * columns)
         tokens = attrs.evolve(tokens, positions=positions)
-        if count == slots:
+        if count == slots or not self.config.newest:
             return tokens
         newest = self.select(bank, [len(bank) - 1], embed)
         return Tokens.cat([attrs.evolve(newest, source=torch.full_like(newest.source, state["seen"] - 1)), tokens])
