@@ -119,6 +119,7 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], where: objec
         more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
         raise MemopsError(f"{where}: {faults[0]}{more}. Use the config.json that came with these weights.")
     if any(tensor.device == torch.device("meta") for tensor in own.values()):
-        module.load_state_dict({name: weights[name].to(own[name].dtype) for name in own}, assign=True)
+        # Copied, since tensors mapped from a file are aligned by chance, and that changes rounding.
+        module.load_state_dict({name: weights[name].to(own[name].dtype, copy=True) for name in own}, assign=True)
     else:
         module.load_state_dict(weights)

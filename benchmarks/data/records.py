@@ -1,8 +1,9 @@
 """MIND's `action.json`: a pose and the pressed keys for each frame of the `video.mp4` beside it."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,15 @@ from .clip import Clip, VideoFile
 
 KEYS = ("ws", "ad", "ud", "lr")
 _FARTHEST = 1e12
+
+
+class Records(NamedTuple):
+    cameras: Cameras
+    actions: torch.Tensor
+    mark: int
+    caption: str | None
+    video_frames: int | None
+    """How long the video must be, or None where `total_time` says which of its frames count."""
 
 
 def lens(fov: float, size: Size) -> tuple[float, float, float, float]:
@@ -88,19 +98,24 @@ def _parse(data: dict[str, Any], perspective: str, default: Any) -> tuple[np.nda
     return np.array(rows, dtype=np.float64), len(records), mark, caption or None
 
 
-def load_clip(folder: Path, perspective: str, fov: float = 90.0) -> Clip:
-    path = folder / "action.json"
-    data, info = read_json(path), video.probe(folder / "video.mp4")
+def read_records(path: Path, perspective: str, default_lens: Sequence[float]) -> Records:
+    data = read_json(path)
     try:
-        table, records, mark, caption = _parse(data, perspective, list(lens(fov, info.size)))
+        table, count, mark, caption = _parse(data, perspective, list(default_lens))
     except MemopsError as error:
         raise MemopsError(f"{path}: {error}") from None
-    # `total_time` may end a clip early, and then says which frames count. Otherwise the two must agree.
-    if info.frames < len(table) or (info.frames != records and data.get("total_time") != len(table)):
-        raise MemopsError(f"{folder / 'video.mp4'}: has {info.frames} frames, and action.json has {len(table)} poses")
     cameras = Cameras.from_c2w(unreal.to_c2w(table[:, 4:7], table[:, 7:10]), table[:, 10:])
-    actions = torch.from_numpy(table[:, :4].astype(np.int64))
-    return Clip(folder.name, VideoFile(folder / "video.mp4", info), cameras, actions, mark, caption, folder)
+    whole = None if data.get("total_time") == len(table) else count
+    return Records(cameras, torch.from_numpy(table[:, :4].astype(np.int64)), mark, caption, whole)
+
+
+def load_clip(folder: Path, perspective: str, fov: float = 90.0) -> Clip:
+    path = folder / "video.mp4"
+    info = video.probe(path)
+    cameras, actions, mark, caption, whole = read_records(folder / "action.json", perspective, lens(fov, info.size))
+    if info.frames < len(cameras) or whole not in (None, info.frames):
+        raise MemopsError(f"{path}: has {info.frames} frames, and action.json has {whole or len(cameras)} poses")
+    return Clip(folder.name, VideoFile(path, info), cameras, actions, mark, caption, folder)
 
 
 def write_records(path: Path, cameras: Cameras, actions: torch.Tensor, mark: int, caption: str | None) -> None:

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from helpers import SHORT, mind
+
+from memops.registry import registry
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_registry():
+    yield
+    registry.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """The built-in world in MIND's layout: 14 frames a clip, with the mark at 10. Copy it before changing it."""
+    root = tmp_path_factory.mktemp("exported") / "data"
+    assert mind("export", "--out", root, *SHORT) == 0
+    return root
+
+
+@pytest.fixture(scope="session")
+def pipeline(tmp_path_factory):
+    """A tiny random Wan2.1 pipeline, saved by diffusers in the hub's layout."""
+    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+    from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+
+    torch.manual_seed(0)
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyzAUE."]
+    folder = tmp_path_factory.mktemp("wan")
+    WanPipeline(
+        tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        text_encoder=UMT5EncoderModel(
+            UMT5Config(vocab_size=40, d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+        ),
+        vae=AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
+        scheduler=UniPCMultistepScheduler(),
+        transformer=WanTransformer3DModel(
+            num_attention_heads=2, attention_head_dim=12, text_dim=32, freq_dim=16, ffn_dim=32, num_layers=2
+        ),
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vggt(tmp_path_factory):
+    from helpers import vggt_shapes
+    from safetensors.torch import save_file
+
+    folder = tmp_path_factory.mktemp("vggt")
+    weights = {name: 0.1 * torch.randn(shape) for name, shape in vggt_shapes(64, 1).items()}
+    save_file(weights | {"aggregator.camera_token": torch.zeros(1)}, folder / "model.safetensors")
+    return {"model": str(folder), "width": 64, "layers": 1, "columns": 4}

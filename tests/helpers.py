@@ -1,0 +1,101 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.data import unreal, video
+from benchmarks.mind import cli
+from benchmarks.mind.settings import resolve
+from benchmarks.speed.workloads import walk
+from memops import Cameras, Frames, WorldModel
+from memops.config import Choice
+from memops.registry import registry
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
+COMMAND = [sys.executable, "-m", "benchmarks.mind"]
+ENV = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def sets(**changes):
+    """sets(world__context=3) is --set world.context=3."""
+    return [word for key, value in changes.items() for word in ("--set", f"{key.replace('__', '.')}={value}")]
+
+
+SHORT = sets(world__train_clips=3, world__test_clips=2, world__context=10, world__future=4)
+QUICK = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT]
+
+
+def mind(*words):
+    registry.cache_clear()
+    return cli.main([str(word) for word in words])
+
+
+def results(out):
+    return json.loads((out / "results.json").read_text())
+
+
+def rows(out):
+    return {row["name"]: row for row in results(out)["rows"]}
+
+
+def weights(out, name="gim"):
+    folder = out / "rows" / name / "seed-0/checkpoint"
+    return load_file(folder / "backbone.safetensors") | load_file(folder / "memory.safetensors")
+
+
+def errors(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("error: ")]
+
+
+def shared(name):
+    """Real data that is not distributed with the project."""
+    if not (path := Path(os.environ.get("MEMOPS_SHARED", ROOT.parent / "shared")) / name).exists():
+        pytest.skip(f"needs {name} in the folder that MEMOPS_SHARED names")
+    return path
+
+
+def small_model(memory="gim", config=None, **backbone):
+    settings = resolve("cpu", {"backbone": backbone})
+    return WorldModel._initial(settings.with_memory(Choice(memory, config or {}))).eval()
+
+
+def random_frames(count, shape=(3, 16, 24), seed=0):
+    return Frames(torch.randn(1, count, *shape, generator=torch.Generator().manual_seed(seed)), walk(count, seed))
+
+
+def turning(degrees):
+    """Level cameras on one spot."""
+    rpy = np.outer(degrees, [0, 0, 1.0])
+    return Cameras.from_c2w(unreal.to_c2w(0 * rpy, rpy))
+
+
+def numbered(count, size=(32, 48)):
+    """Flat frames whose brightness gives their number."""
+    return (torch.full((*size, 3), 8 * i % 256, dtype=torch.uint8) for i in range(count))
+
+
+def write_clip(folder, frames, mark):
+    from benchmarks.data.records import write_records
+
+    frames = list(frames)
+    video.write(folder / "video.mp4", frames, 24)
+    write_records(folder / "action.json", walk(len(frames)), torch.zeros(len(frames), 4).long(), mark, None)
+    return folder
+
+
+def vggt_shapes(d, layers):
+    """The names and shapes of `aggregator.patch_embed`, as VGGT's source builds it."""
+    shapes = {"cls_token": (1, 1, d), "pos_embed": (1, 1370, d), "register_tokens": (1, 4, d), "mask_token": (1, d)}
+    layer = {"norm1": (d,), "attn.qkv": (3 * d, d), "attn.proj": (d, d), "norm2": (d,)}
+    layer |= {"mlp.fc1": (4 * d, d), "mlp.fc2": (d, 4 * d)}
+    affine = {f"blocks.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+    for name, shape in (affine | {"patch_embed.proj": (d, 3, 14, 14), "norm": (d,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    shapes |= {f"blocks.{i}.ls{n}.gamma": (d,) for i in range(layers) for n in (1, 2)}
+    return {f"aggregator.patch_embed.{name}": shape for name, shape in shapes.items()}

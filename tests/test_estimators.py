@@ -1,0 +1,87 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import numbered, shared, walk
+
+from benchmarks.data.records import load_clip
+from benchmarks.metrics.poses import relative_pose_errors, steps
+from benchmarks.world.clips import WorldConfig, make_clip
+from memops import MemopsError
+from memops.registry import create
+
+
+def rotation_errors(clips):
+    """As shares of the true turn: for the true video, a frozen one and a reversed one."""
+    estimator, totals, turn = create("estimator", "direct", {}), np.zeros(3), 0.0
+    for clip in clips:
+        true = clip.cameras.c2w[0, clip.mark : clip.mark + 97].numpy()
+        frames = list(clip.pixels(None, clip.mark, clip.mark + len(true)))
+        for i, shown in enumerate((frames, frames[:1] * len(frames), frames[::-1])):
+            found = estimator(shown, clip.cameras.intrinsics[0, 0]).cameras.c2w[0].numpy()
+            totals[i] += relative_pose_errors(found, true).rotation.sum()
+        turn += np.degrees(steps(true)[0].magnitude()).sum()
+    return totals / turn
+
+
+def test_the_direct_estimator_on_the_built_in_world():
+    true, frozen, backwards = rotation_errors(
+        make_clip(WorldConfig(), "1st", "mem_test", n, (48, 64)) for n in range(3)
+    )
+    assert true < 0.1 and frozen == pytest.approx(1, abs=0.01) and backwards > 1
+
+
+def test_the_direct_estimator_on_freedoom():
+    folders = sorted(shared("data/freedoom/1st_data/test/mem_test").iterdir())[:2]
+    true, frozen, backwards = rotation_errors(load_clip(folder, "1st") for folder in folders)
+    assert true < 0.5 * min(frozen, backwards)
+
+
+def program(path, body):
+    path.write_text(f"#!{sys.executable}\nimport sys, pathlib, numpy as np\n{body}")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_vipe_writes_camera_to_world_by_frame_index(tmp_path):
+    true, order = walk(5).c2w[0].numpy(), [3, 0, 4, 1, 2]
+    body = f"""
+_, infer, video, flag, out, *rest = sys.argv
+assert (infer, flag, rest) == ("infer", "--output", ["--pipeline", "default"]) and pathlib.Path(video).stat().st_size
+for kind, data in (("pose", {true[order].tolist()}), ("intrinsics", [[24, 24, 24, 16]] * 5)):
+    pathlib.Path(out, kind).mkdir()
+    np.savez(pathlib.Path(out, kind, pathlib.Path(video).stem + ".npz"), data=np.float32(data), inds={order})
+"""
+    found = create("estimator", "vipe", {"command": program(tmp_path / "vipe", body)})(numbered(5), torch.zeros(4))
+    np.testing.assert_allclose(found.cameras.c2w[0], true, atol=1e-6)
+    assert found.cameras.intrinsics[0, 0].tolist() == [0.5, 0.75, 0.5, 0.5] and found.depth is None
+
+
+def test_depth_anything_3_returns_world_to_camera_at_its_own_size(tmp_path, monkeypatch):
+    true = walk(5).c2w[0].numpy()
+    (tmp_path / "depth_anything_3").mkdir()
+    (tmp_path / "depth_anything_3/api.py").write_text(f"""
+import types, numpy as np
+class DepthAnything3:
+    from_pretrained = classmethod(lambda cls, name: cls())
+    def to(self, device): return self
+    def inference(self, images, ref_view_strategy):
+        assert len(images) == 5 and ref_view_strategy == "first"
+        k = [[[14, 0, 14], [0, 14, 7], [0, 0, 1]]] * 5
+        w2c = {np.linalg.inv(true)[:, :3].tolist()}
+        return types.SimpleNamespace(depth=np.ones((5, 14, 28), "f4"), extrinsics=np.float32(w2c), intrinsics=np.float32(k))
+""")
+    (tmp_path / "torch.py").write_text("class cuda: is_available = bool")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    found = create("estimator", "depth-anything-3", {"python": sys.executable})(numbered(5), torch.zeros(4))
+    np.testing.assert_allclose(found.cameras.c2w[0], true, atol=1e-6)
+    assert found.cameras.intrinsics[0, 0].tolist() == [0.5, 1, 0.5, 0.5] and found.depth.shape == (5, 14, 28)
+
+
+def test_an_absent_or_failing_tool_is_named(tmp_path):
+    with pytest.raises(MemopsError, match="Install ViPE"):
+        create("estimator", "vipe", {"command": str(tmp_path / "absent")})
+    failing = create("estimator", "vipe", {"command": program(tmp_path / "vipe", "sys.exit('no CUDA')")})
+    with pytest.raises(MemopsError, match=r"ViPE failed \(no CUDA\)"):
+        failing(numbered(2), torch.zeros(4))
