@@ -79,7 +79,9 @@ class _Checks:
         copy = unflatten(*flatten(state))
         later = attrs.evolve(walk.take(slice(12, None)), observed=torch.zeros(1, 2, dtype=torch.bool))
         first = self.read(self.write(later, state))
-        if not _same(self.read(state), self.read(copy)):
+        self.read(state)
+        (before, outline), (after, outline_after) = flatten(copy), flatten(state)
+        if outline != outline_after or not all(torch.equal(before[name], after[name]) for name in before):
             return "write or read changed the state in place. Return a new state."
         if not _same(first, self.read(self.write(later, copy))):
             return "a copy of the state continues differently. Keep all of it in what write returns."

@@ -26,7 +26,7 @@ _RENAMES = (
     (r"^norm\.", "layernorm."),
     (r"^blocks\.", "encoder.layer."),
     (r"\.ls(\d)\.gamma", r".layer_scale\1.lambda1"),
-    (r"\.attn\.proj", ".attention.output.dense"),
+    (r"\.attn\.proj", ".attention.o_proj"),
 )
 
 
@@ -47,8 +47,8 @@ def convert(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         if ".attn.qkv" in name:
-            for part, third in zip(("query", "key", "value"), tensor.chunk(3)):
-                converted[name.replace("attn.qkv", f"attention.attention.{part}")] = third
+            for part, third in zip("qkv", tensor.chunk(3)):
+                converted[name.replace("attn.qkv", f"attention.{part}_proj")] = third
         else:
             converted[name] = tensor
     return converted

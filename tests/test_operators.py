@@ -124,9 +124,9 @@ def test_retrieval_finds_the_revisit_in_the_office():
     k = np.loadtxt(folder / "K.txt")
     lens = [k[0, 0] / 360, k[1, 1] / 240, k[0, 2] / 360, k[1, 2] / 240]
     cameras = Cameras.from_c2w(np.loadtxt(folder / "poses.txt").reshape(-1, 4, 4), lens)
-    history = Frames(torch.zeros(1, 330, *SHAPE), cameras.take(slice(330)))
+    history = Frames(torch.zeros(1, 300, *SHAPE), cameras.take(slice(300)))
     kept = recall(*build("context-as-memory"), history, cameras.take([355])).source.unique()
-    assert 329 in kept and (kept - 250).abs().min() <= 8
+    assert 299 in kept and (kept - 250).abs().min() <= 8
 
 
 def test_retrieval_works_for_cameras_on_one_spot():

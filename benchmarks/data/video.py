@@ -67,11 +67,10 @@ def _upright(frame: Any) -> Tensor:
 def probe(path: Path) -> VideoInfo:
     """Counts packets, since headers omit the count or outlive a cut."""
     with _open(path) as (container, stream):
-        count, first, held = 0, None, 0
+        count, first = 0, None
         for packet in container.demux(stream):
             if packet.is_corrupt:
                 raise MemopsError(f"{path}: is cut off at frame {count}. Copy it again.")
-            held += packet.size > 0
             count += packet.size > 0 and not packet.is_discard
             if count > MAX_FRAMES:
                 raise MemopsError(f"{path}: is over the limit of {MAX_FRAMES} frames")

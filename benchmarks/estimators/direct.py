@@ -46,6 +46,7 @@ class _Level:
         self.second = torch.cat([second, across * width * lens[0], down * height * lens[1]], 1)
         self.rays = F.pad((cell_centres(height, width).float() - lens[2:]) / lens[:2], (0, 1), value=1.0).T
         self.lens, self.basis = lens, _nodes_to_pixels(height, width)
+        self.blur = (0.3 / (width * float(lens[0]))) ** 2
 
     def _look(self, points: Tensor, channels: int) -> tuple[Tensor, Tensor, Tensor]:
         """The second frame at points [N, 3, P], their image-plane coordinates, and whether they are in view."""
@@ -69,7 +70,9 @@ class _Level:
         points = rotation @ self.rays + move[..., None] * inverse[:, None]
         found, plane, inside = self._look(points, 9)
         residual, gx, gy = found[:, :3] - self.first, found[:, 3:6], found[:, 6:]
-        weight = inside / (1 + residual.square().sum(1) / 0.1**2) / len(inside[0])  # Cauchy's, against occlusion
+        # An edge is no surer of its place than a faint slope, and a large residual is probably an occlusion.
+        noise = 0.005**2 + self.blur * found[:, 3:].square().sum(1) + residual.square().sum(1)
+        weight = inside / noise * (self.blur / len(inside[0]))
 
         # How each pixel moves in x and in y with the rotation, the translation and the depth nodes.
         (x, y), near = plane.unbind(1), 1 / points[:, 2].clamp_min(0.05)
@@ -86,9 +89,10 @@ class _Level:
         gradient = (jx @ rx.mT + jy @ ry.mT)[..., 0]
 
         # Depth is drawn to 1, which fixes the scale, and translation to 0, so that a turn is not taken for it.
-        prior = torch.tensor([0.0] * 3 + [2e-3] * 3 + [2e-5] * _NODES)
+        # Cameras seldom move up or down, and such a move looks much like a tilt.
+        prior = torch.tensor([0.0] * 3 + [1e-3, 1, 1e-3] + [1e-5] * _NODES)
         offset = torch.cat([0 * move, move, nodes - 1], 1)
-        change = -torch.linalg.solve(hessian + (prior + 1e-4).diag(), gradient + prior * offset)
+        change = -torch.linalg.solve(hessian + (prior + 1e-6).diag(), gradient + prior * offset)
         turn = _rotations(change[:, :3].clamp(-0.1, 0.1))
         move = (turn @ move[..., None])[..., 0] + change[:, 3:6].clamp(-0.1, 0.1)
         return turn @ rotation, move, (nodes + change[:, 6:]).clamp(0.1, 5)

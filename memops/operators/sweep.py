@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..config import between
 from ..geometry import cell_centres, project, unproject
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..values import Cameras, Frames, Tokens, take
+from ..values import Cameras, Frames, Tokens
 
 _HIDDEN = 16
 _STEP = 2.0
@@ -31,6 +31,11 @@ class SweepConfig:
 
 def _pose_points(cameras: Cameras) -> Tensor:
     return torch.cat([cameras.positions / _STEP, cameras.rotations[..., 2]], -1)
+
+
+def _regrouped(cameras: Cameras, parts: int) -> Cameras:
+    """[B, parts · S] cameras as [B · parts, S]."""
+    return Cameras(*(x.unflatten(1, (parts, -1)).flatten(0, 1) for x in attrs.astuple(cameras, recurse=False)))
 
 
 class Sweep(MemoryOperator):
@@ -53,7 +58,7 @@ class Sweep(MemoryOperator):
             bank, source = Frames.cat([state["bank"], bank]), torch.cat([state["source"], source], 1)
         if len(bank) > self.config.bank:
             keep = self._most_distinct(bank)
-            bank, source = bank.take(keep), take(source, keep)
+            bank, source = bank.take(keep), source.gather(1, keep)
         return {"bank": bank, "source": source, "seen": seen + len(frames)}
 
     def _most_distinct(self, bank: Frames) -> Tensor:
@@ -89,10 +94,10 @@ class Sweep(MemoryOperator):
         index = torch.cat(picks, -1)
         return index, distance.gather(-1, index)
 
-    def _sweep(self, views: Frames, target: Cameras) -> tuple[Tensor, Tensor]:
+    def _sweep(self, latents: Tensor, views: Cameras, target: Cameras) -> tuple[Tensor, Tensor]:
         """What each of S views shows along each target ray, at D depths: [N, S, C, D, H, W]; and if it does."""
         _, height, width = self.latent_shape
-        device, sources = self.depth_prior.device, views.cameras.relative_to(target)
+        device, sources = self.depth_prior.device, views.relative_to(target)
         rays = unproject(target.relative_to(target), cell_centres(height, width))[:, 0].to(device, torch.float32)
         # In a view's grid coordinates, the point at inverse depth ρ along a ray r is K Rᵀ (r - ρ t).
         lens = torch.zeros(*sources.times.shape, 3, 3, dtype=torch.float64)
@@ -107,7 +112,7 @@ class Sweep(MemoryOperator):
         z = z.clamp_min(1e-4)
         x, y = x / z, y / z
         inside = ((1.05 - torch.maximum(x.abs(), y.abs())) * 10).clamp(0, 1)
-        latents, grid = views.latents.flatten(0, 1).to(rays), torch.stack([x, y], -1).flatten(0, 1)
+        latents, grid = latents.flatten(0, 1).to(rays), torch.stack([x, y], -1).flatten(0, 1)
         found = F.grid_sample(latents, grid, padding_mode="border", align_corners=False)
         shape = (len(rays), len(views), -1, self.config.depths, height, width)
         return found.view(shape), inside.view(shape)
@@ -120,8 +125,8 @@ class Sweep(MemoryOperator):
         target, origin = target.take(times), target.take([0])
         index, distance = self._choose(bank, bank.cameras.relative_to(origin), target.relative_to(origin))
 
-        views = bank.take(index.flatten(1))._map(lambda x: x.unflatten(1, (count, -1)).flatten(0, 1))
-        found, inside = self._sweep(views, target._map(lambda x: x.flatten(0, 1)[:, None]))
+        views = bank.take(index.flatten(1))
+        found, inside = self._sweep(views.latents, _regrouped(views.cameras, count), _regrouped(target, count))
         by_view, by_match = self.sharpness.float().exp()
         distance = distance.flatten(0, 1).to(found)[..., None, None, None, None]
         with torch.no_grad():
@@ -142,7 +147,7 @@ class Sweep(MemoryOperator):
         values = embed.patches(guess.unflatten(0, (-1, count))) + self.config.doubt * self.doubt(
             doubt.to(self.doubt.weight)
         )
-        tokens = Tokens.from_grid(values, 0, target, take(state["source"], index[..., 0]))
+        tokens = Tokens.from_grid(values, 0, target, state["source"].gather(1, index[..., 0]))
         # Each guess takes the position of the target that it is a guess at.
         positions = tokens.positions.clone()
         positions[..., 0] = slots + times.repeat_interleave(rows * columns)
