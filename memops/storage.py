@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ MAX_NESTING = 32
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{path.name}")
+    draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # two runs may fill one cache
     try:
         yield draft
         with draft.open("rb+") as file:

@@ -27,6 +27,8 @@ def locked(out: Path) -> Iterator[None]:
     except Timeout:
         raise MemopsError(f"{out}: another run is using this folder. Wait for it, or use another --out.") from None
     with lock:
+        for draft in out.glob("rows/**/.draft-*"):  # what a killed run was writing
+            draft.unlink()
         yield
 
 
