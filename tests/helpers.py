@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.data import unreal, video
+from benchmarks.data.records import write_records
 from benchmarks.mind import cli
 from benchmarks.mind.settings import resolve
 from benchmarks.speed.workloads import walk
@@ -81,8 +82,6 @@ def numbered(count, size=(32, 48)):
 
 
 def write_clip(folder, frames, mark):
-    from benchmarks.data.records import write_records
-
     frames = list(frames)
     video.write(folder / "video.mp4", frames, 24)
     write_records(folder / "action.json", walk(len(frames)), torch.zeros(len(frames), 4).long(), mark, None)

@@ -1,7 +1,6 @@
 """One row's way from clips to scores. Each stage looks for its own finished work first."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from memops.registry import create, registry
 from memops.storage import read_json, write_json
 
 from ..data import layout
-from ..data.clip import Clip, file_digest, latent_count
-from ..training.cache import Cache
+from ..data.clip import Clip, latent_count
+from ..training.cache import Cache, plugin_source
 from ..training.cluster import Cluster, inference, whole
 from ..training.loop import train
 from ..training.samples import Encoded, Samples
@@ -30,13 +29,6 @@ from .progress import bar, track
 from .request import Request
 from .rows import Row
 from .scoring import Scorer
-
-
-def _source(kind: str, choice: Choice) -> str | None:
-    """A hash of the file that defines a plugin's component."""
-    entry = registry().entries[kind][choice.name]
-    path = None if entry.origin == "built-in" else inspect.getsourcefile(entry.load())
-    return file_digest(Path(path)) if path else None
 
 
 class Experiment:
@@ -197,7 +189,11 @@ class Experiment:
             *(("objective", choice) for choice in row.objectives),
             ("teacher", row.objectives and self.request.teacher),
         ]
-        return {f"{kind} {c.name}": c.config | {"source": _source(kind, c)} for kind, c in parts if c}
+        return {
+            f"{kind} {choice.name}": choice.config | {"source": plugin_source(registry().find(kind, choice.name))}
+            for kind, choice in parts
+            if choice
+        }
 
     def run(self, row: Row) -> None:
         """Train, generate and score a row, and leave it as `row.json` in its folder."""

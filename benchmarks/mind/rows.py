@@ -87,7 +87,8 @@ def check_used(rows: Sequence[Row], settings: Settings) -> None:
     }
     for section, choices in used.items() if rows else ():
         known = {key for choice in choices for key in choice.config}
-        for key in getattr(settings, section).keys() - known - {"name"}:
+        if unused := getattr(settings, section).keys() - known - {"name"}:
+            key = min(unused)
             raise MemopsError(f"no {section} in this run has the setting '{section}.{key}'. {suggest(key, known)}")
 
 

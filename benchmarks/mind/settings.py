@@ -108,7 +108,7 @@ def _check_keys(changes: Tree) -> None:
             key = f"{section}.{name}".rstrip(".")
             if key in known or (name and section in KINDS):
                 continue
-            meant = [other for other in known if other.endswith(f".{key}")]
+            meant = [other for other in reversed(known) if other.endswith(f".{key}")]  # train.steps, not sampler's
             meant += [f"{other}.{name}" for other in KINDS if suggest(section, KINDS).endswith(f"'{other}'?")]
             faults.append(f"unknown setting '{key}'. {suggest(meant[0] if meant else key, known + meant)}")
     faults.check()

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from memops import Backbone, Codec, MemopsError, Teacher
 from memops.config import unstructure
+from memops.registry import registry
 from memops.storage import atomic
 
-from ..data.clip import Clip, fingerprint, first_frames, latent_count
+from ..data.clip import Clip, file_digest, fingerprint, first_frames, latent_count
 from ..data.video import groups
 
 DEFAULT_CAPTION = "A video rendered in Unreal Engine."
@@ -71,10 +73,18 @@ def _sample(path: Path, _modified: int) -> str:
     return f"{size} {digest.hexdigest()}"
 
 
+def plugin_source(cls: type) -> str | None:
+    """A hash of the file that defines a plugin's component, so that an edit to it is noticed. None for a built-in."""
+    entries = (entry for kind in registry().entries.values() for entry in kind.values())
+    outside = any(entry.target is cls and entry.origin != "built-in" for entry in entries)
+    return file_digest(Path(path)) if outside and (path := inspect.getsourcefile(cls)) else None
+
+
 def _identity(component: Codec | Teacher) -> object:
     settings = unstructure(component.config)
     source = getattr(component, "base", None) or settings.get("model")
-    return type(component).__qualname__, settings, component.size, weights_identity(source)
+    name = type(component).__qualname__ + (plugin_source(type(component)) or "")
+    return name, settings, component.size, weights_identity(source)
 
 
 @attrs.frozen

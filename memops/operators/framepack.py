@@ -19,9 +19,8 @@ class FramePackConfig:
 def schedule(budget: int, rows: int, columns: int, levels: int, count: int) -> list[int]:
     """How many groups each level gets of `count` frames. A group of level l is 2^l frames at 1 / 2^l scale.
 
-    The coarse levels share a fifth of the budget, and at least one frame's tokens if there are two. With
-    20 frames and two levels, that is 16 + 16 + 128 latents for 16 + 2 + 2 frames of tokens. The shortest
-    budgets get a larger share where that is what it takes to reach the whole history.
+    The coarse levels share a fifth of the budget, and at least two frames' tokens, but never more than half.
+    With 20 frames and two levels, that is 16 + 16 + 128 latents for 16 + 2 + 2 frames of tokens.
     """
     costs = [-(-rows // 2**level) * -(-columns // 2**level) for level in range(levels + 1)]
     slots = budget // costs[0]

@@ -13,7 +13,6 @@ from ..geometry import cell_centres, project, unproject
 from ..interfaces import Embed, LatentShape, MemoryOperator
 from ..values import Cameras, Frames, Tokens
 
-_HIDDEN = 16
 _STEP = 2.0
 """Moving this many metres counts as much as turning by 60°."""
 
@@ -26,7 +25,6 @@ class SweepConfig:
     near: float = between(1.0, 1e-3)
     prefer_observed: bool = True
     doubt: bool = True
-    newest: bool = True
 
 
 def _pose_points(cameras: Cameras) -> Tensor:
@@ -47,8 +45,9 @@ class Sweep(MemoryOperator):
         super().__init__(config, width=width, latent_shape=latent_shape, budget=budget)
         self.depth_prior = nn.Parameter(torch.zeros(config.depths, 1, 1))
         self.sharpness = nn.Parameter(torch.tensor([0.7, 0.7]))
-        self.doubt = nn.Linear(3, width, bias=False)
-        nn.init.zeros_(self.doubt.weight)
+        self.doubt = nn.Linear(3, width, bias=False) if config.doubt else None
+        if self.doubt is not None:
+            nn.init.zeros_(self.doubt.weight)
 
     def write(self, state: dict[str, Any] | None, frames: Frames, embed: Embed) -> dict[str, Any]:
         seen = 0 if state is None else state["seen"]
@@ -117,18 +116,13 @@ class Sweep(MemoryOperator):
         shape = (len(rays), len(views), -1, self.config.depths, height, width)
         return found.view(shape), inside.view(shape)
 
-    def read(self, state: dict[str, Any], target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
-        bank: Frames = state["bank"]
-        slots, rows, columns = self.grid(embed)
-        count = max(1, min(len(target), slots - 1))
-        times = (2 * torch.arange(count) + 1) * len(target) // (2 * count)
-        target, origin = target.take(times), target.take([0])
-        index, distance = self._choose(bank, bank.cameras.relative_to(origin), target.relative_to(origin))
+    def _blend(self, found: Tensor, inside: Tensor, distance: Tensor) -> tuple[Tensor, Tensor]:
+        """The views' mean [N, C, H, W] over a soft choice of depth, and three measures of doubt [N, 3, H, W].
 
-        views = bank.take(index.flatten(1))
-        found, inside = self._sweep(views.latents, _regrouped(views.cameras, count), _regrouped(target, count))
+        A depth costs more where the views disagree, or where fewer than two of them see the point.
+        """
         by_view, by_match = self.sharpness.float().exp()
-        distance = distance.flatten(0, 1).to(found)[..., None, None, None, None]
+        distance = distance.to(found)[..., None, None, None, None]
         with torch.no_grad():
             weight = inside * (-distance).exp() + 1e-6
             total = weight.sum(1)
@@ -141,18 +135,26 @@ class Sweep(MemoryOperator):
         belief = (self.depth_prior - by_match * cost).softmax(1)[:, None]
         weight = (inside + 1e-4) * (-2 * by_view * distance).softmax(1) + 1e-12
         guess = (belief * (weight * found).sum(1) / weight.sum(1)).sum(2)
-        doubt = (belief * torch.cat([spread.sqrt(), 2 - support, (-total).exp()], 1)).sum(2)
+        return guess, (belief * torch.cat([spread.sqrt(), 2 - support, (-total).exp()], 1)).sum(2)
 
-        doubt = F.adaptive_avg_pool2d(doubt, (rows, columns)).movedim(1, -1).unflatten(0, (-1, count))
-        values = embed.patches(guess.unflatten(0, (-1, count))) + self.config.doubt * self.doubt(
-            doubt.to(self.doubt.weight)
-        )
+    def read(self, state: dict[str, Any], target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
+        bank: Frames = state["bank"]
+        slots, rows, columns = self.grid(embed)
+        count = min(len(target), slots)
+        times = (2 * torch.arange(count) + 1) * len(target) // (2 * count)
+        target, origin = target.take(times), target.take([0])
+        index, distance = self._choose(bank, bank.cameras.relative_to(origin), target.relative_to(origin))
+
+        views = bank.take(index.flatten(1))
+        found, inside = self._sweep(views.latents, _regrouped(views.cameras, count), _regrouped(target, count))
+        guess, doubt = self._blend(found, inside, distance.flatten(0, 1))
+
+        values = embed.patches(guess.unflatten(0, (-1, count)))
+        if self.doubt is not None:
+            doubt = F.adaptive_avg_pool2d(doubt, (rows, columns)).movedim(1, -1).unflatten(0, (-1, count))
+            values = values + self.doubt(doubt.to(self.doubt.weight))
         tokens = Tokens.from_grid(values, 0, target, state["source"].gather(1, index[..., 0]))
         # Each guess takes the position of the target that it is a guess at.
         positions = tokens.positions.clone()
         positions[..., 0] = slots + times.repeat_interleave(rows * columns)
-        tokens = attrs.evolve(tokens, positions=positions)
-        if count == slots or not self.config.newest:
-            return tokens
-        newest = self.select(bank, [len(bank) - 1], embed)
-        return Tokens.cat([attrs.evolve(newest, source=torch.full_like(newest.source, state["seen"] - 1)), tokens])
+        return attrs.evolve(tokens, positions=positions)
