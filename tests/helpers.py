@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.data import unreal, video
+from benchmarks.data.clip import file_digest
 from benchmarks.data.records import write_records
 from benchmarks.mind import cli
 from benchmarks.mind.settings import resolve
@@ -98,3 +99,11 @@ def vggt_shapes(d, layers):
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     shapes |= {f"blocks.{i}.ls{n}.gamma": (d,) for i in range(layers) for n in (1, 2)}
     return {f"aggregator.patch_embed.{name}": shape for name, shape in shapes.items()}
+
+
+def outcome(out):
+    """Everything of a run that must not depend on how it was run."""
+    patterns = {"weights": "rows/*/*/checkpoint/*", "videos": "rows/**/*.mp4"}
+    files = {kind: {p.relative_to(out): file_digest(p) for p in out.glob(glob)} for kind, glob in patterns.items()}
+    assert files["videos"]
+    return files | {"scores": {name: row["clips"] for name, row in rows(out).items()}}

@@ -1,0 +1,72 @@
+"""Two processes do what one does."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ENV, QUICK, ROOT, mind, outcome, sets, weights
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun's CPU back end is tested on Linux")
+WORDS = [*QUICK, "--steps", "3", *sets(train__muon_rate=0, train__learning_rate=1e-4, train__batch=4)]
+WORDS += sets(train__micro_batch=1, train__save_every=0, train__recompute="true")
+WATCHED = """
+import json, os, pathlib, shutil, sys
+import torch
+from benchmarks.mind.cli import main
+from benchmarks.training import snapshot
+
+out, save = pathlib.Path(sys.argv[-1]), snapshot.save
+
+def watched(path, learner, optimisers, notes, cluster):
+    save(path, learner, optimisers, notes, cluster)
+    held = sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in learner.parameters())
+    seen = [os.getpid(), torch.distributed.get_world_size(), held / sum(p.numel() for p in learner.parameters())]
+    (out / f"rank-{cluster.rank}.json").write_text(json.dumps(seen))
+    if notes["step"] == 2 and cluster.is_main:
+        shutil.copy(path, out / "step-2")
+
+snapshot.save = watched
+sys.exit(main())
+"""
+
+
+def torchrun(*words):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    env = ENV | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    subprocess.run([*launch, "--nproc-per-node", "2", *words], cwd=ROOT, env=env, check=True, timeout=500)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    out = tmp_path_factory.mktemp("alone")
+    assert mind(*WORDS, "--out", out) == 0
+    return out
+
+
+@pytest.mark.parametrize(("parallel", "share"), [("ddp", 1), ("fsdp", 0.5)])
+def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_path):
+    (script := tmp_path / "watched.py").write_text(WATCHED)
+    two, one = tmp_path / "two", tmp_path / "one"
+    torchrun(script, *WORDS, *sets(train__parallel=parallel), "--out", two)
+    pids, sizes, shares = zip(*(json.loads(path.read_text()) for path in two.glob("rank-*.json")))
+    assert len(set(pids)) == 2 and sizes == (2, 2) and shares == pytest.approx((share, share), abs=0.02)
+    torch.testing.assert_close(weights(two), weights(alone), atol=1e-5, rtol=0)
+
+    (one / "rows/gim/seed-0").mkdir(parents=True)
+    shutil.copy(two / "step-2", one / "rows/gim/seed-0/snapshot.safetensors")
+    assert mind(*WORDS, "--out", one) == 0
+    torch.testing.assert_close(weights(one), weights(alone), atol=1e-5, rtol=0)
+
+
+def test_case_21_rollouts_are_the_same_on_two_processes(alone, tmp_path):
+    words = ["--checkpoint", alone / "rows/gim/seed-0/checkpoint", *QUICK, "--steps", "0"]
+    torchrun("-m", "benchmarks.mind", *words, "--out", tmp_path)
+    assert outcome(tmp_path)["videos"] == outcome(alone)["videos"]
+
+
+def test_rows_side_by_side_equal_rows_in_turn(alone, tmp_path):
+    assert mind(*WORDS, "--jobs", 2, "--out", tmp_path) == 0
+    assert outcome(tmp_path) == outcome(alone)

@@ -1,0 +1,130 @@
+"""No work is lost, and an interrupted run ends as one left alone does."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, rows, sets, small_model
+
+from benchmarks.mind import workspace
+from memops import MemopsError, Rollout, WorldModel
+from memops.learner import Learner
+from memops.storage import read_tensors
+
+KILLS = int(os.environ.get("MEMOPS_KILLS", 4))
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+
+def start(words, out):
+    return subprocess.Popen([*COMMAND, *words, "--out", out], cwd=ROOT, env=ENV, stdout=subprocess.DEVNULL)
+
+
+def wait_until(ready, process):
+    while not ready():
+        assert process.poll() is None, "the run ended before it could be stopped"
+        time.sleep(0.005)
+
+
+@posix
+def test_sigkill_at_random_moments_in_every_stage(tmp_path):
+    """Set MEMOPS_KILLS=20 for the long version."""
+    size = sets(world__train_clips=4 * KILLS, world__test_clips=KILLS, world__context=20, world__future=8)
+    words = ["--steps", str(5 * KILLS), "--metrics", "psnr,ssim,rpe", *size, *sets(train__save_every=0)]
+    assert mind(*words, "--out", tmp_path / "alone") == 0
+    out, rng = tmp_path / "killed", random.Random(0)
+
+    def files(pattern):
+        return {(path, path.exists() and path.stat().st_ino) for path in out.glob(pattern)}
+
+    stages = ["cache/*/*.npy", "rows/gim/*/snapshot.*", "rows/gim/*/1st_data/*/*/video.mp4", "rows/[fmn]*/**/*.mp4"]
+    for kill in range(KILLS):
+        pattern = stages[kill * len(stages) // KILLS]
+        before, process = files(pattern), start(words, out)
+        wait_until(lambda: files(pattern) - before, process)  # noqa: B023
+        time.sleep(rng.uniform(0, 0.05))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert mind(*words, "--out", out) == 0
+    assert outcome(out) == outcome(tmp_path / "alone") and not list(out.glob("rows/**/.draft-*"))
+
+
+@posix
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_and_exits(kind, tmp_path, monkeypatch):
+    calls, forward = [], Learner.forward
+
+    def interrupted(self, batch):
+        calls.append(batch)
+        if len(calls) == 3:
+            os.kill(os.getpid(), kind)
+        return forward(self, batch)
+
+    monkeypatch.setattr(Learner, "forward", interrupted)
+    words = [*QUICK, "--steps", 5, "--out", tmp_path]
+    assert mind(*words) == 130 and read_tensors(tmp_path / "rows/gim/seed-0/snapshot.safetensors")[1]["step"] == 3
+    assert mind(*words) == 0 and len(calls) == 5
+
+
+def test_case_21_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, monkeypatch):
+    words, calls, step = ["--memory", "sweep", *QUICK, *sets(world__future=6)], [], Rollout.step
+    assert mind(*words, "--out", tmp_path / "alone") == 0
+
+    def interrupted(self, *arguments):
+        calls.append(self.chunk)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Rollout, "step", interrupted)
+    assert [mind(*words, "--out", tmp_path / "stopped") for _ in range(3)] == [130, 0, 0]
+    assert calls == [0, 1, 2, 2, 0, 1, 2] and outcome(tmp_path / "stopped") == outcome(tmp_path / "alone")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    old, new, save = small_model("gim"), small_model("ssm", layers=2), safetensors.torch.save_file
+    old.save_pretrained(tmp_path)
+
+    def filling(tensors, path, metadata):
+        save(tensors, path, metadata)
+        if "queries" in tensors:
+            os.truncate(path, 100)
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(safetensors.torch, "save_file", filling)
+    with pytest.raises(OSError, match="No space"):
+        new.save_pretrained(tmp_path)
+    torch.testing.assert_close(WorldModel.from_pretrained(tmp_path).state_dict(), old.state_dict(), rtol=0, atol=0)
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_used_folder_refuses_other_settings_and_a_second_run(tmp_path, capsys):
+    words = ["--memory", "recent", *QUICK, "--out", tmp_path]
+    assert mind(*words) == 0
+    assert mind(*words, "--steps", 3) == 2 and "train.steps: 2 → 3" in errors(capsys)[0]
+    with workspace.locked(tmp_path):
+        assert mind(*words) == 2 and "another run is using" in errors(capsys)[0]
+    assert mind(*words, "--memory", "uniform") == 0 and {"recent", "uniform"} <= set(rows(tmp_path))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_no_pickle_is_read_and_no_named_code_is_run(tmp_path, capsys):
+    small_model().save_pretrained(folder := tmp_path / "checkpoint")
+    torch.save(Trap(tmp_path / "sprung"), folder / "memory.safetensors")
+    with pytest.raises(MemopsError, match="not a whole safetensors file"):
+        WorldModel.from_pretrained(folder)
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"gim"', '"os.system"'))
+    assert mind("--checkpoint", folder, *SHORT, "--out", tmp_path / "out") == 2
+    assert "unknown memory 'os.system'" in errors(capsys)[0] and not (tmp_path / "sprung").exists()
