@@ -50,22 +50,14 @@ class Wan(Backbone):
         super().__init__(config, latent_shape=latent_shape, base=base)
         if latent_shape[1] % config.patch or latent_shape[2] % config.patch:
             raise MemopsError(f"latents of {latent_shape[1:]} do not split into patches of {config.patch}")
-        self.width, self.grid = (
-            config.width,
-            (latent_shape[1] // config.patch, latent_shape[2] // config.patch),
-        )
+        self.width, self.grid = (config.width, (latent_shape[1] // config.patch, latent_shape[2] // config.patch))
         stock = stock or wan_pipeline.build_transformer(config, latent_shape[0])
         self.patch_embedding, self.condition_embedder = stock.patch_embedding, stock.condition_embedder
         self.proj_out, self.scale_shift_table = stock.proj_out, stock.scale_shift_table
         if not config.text_width:
             del self.condition_embedder.text_embedder
         self.blocks = nn.ModuleList(
-            Block(
-                block,
-                cameras=config.cameras != "none",
-                text=config.text_width > 0,
-                attention=config.attention,
-            )
+            Block(block, cameras=config.cameras != "none", text=config.text_width > 0, attention=config.attention)
             for block in stock.blocks
         )
         self.action_embedding = ActionEmbedding(config.width)

@@ -22,7 +22,8 @@ class Block(nn.Module):
     def __init__(self, stock: Any, *, cameras: bool, text: bool, attention: Backend) -> None:
         super().__init__()
         self.attn1, self.ffn, self.scale_shift_table = stock.attn1, stock.ffn, stock.scale_shift_table
-        self.attn2, self.norm2 = (stock.attn2, stock.norm2) if text else (None, None)
+        self.attn2: Any = stock.attn2 if text else None
+        self.norm2: Any = stock.norm2 if text else None
         self.eps, self.attention = stock.norm1.eps, attention
         self.camera_proj = CameraLinear(self.scale_shift_table.shape[-1]) if cameras else None
 

@@ -1,18 +1,7 @@
 """Interchangeable memories for video world models."""
 
 from .errors import MemopsError
-from .interfaces import (
-    Backbone,
-    Chunk,
-    Codec,
-    Embed,
-    Estimate,
-    Estimator,
-    Evidence,
-    MemoryOperator,
-    Objective,
-    Teacher,
-)
+from .interfaces import Backbone, Chunk, Codec, Embed, Estimate, Estimator, Evidence, MemoryOperator, Objective, Teacher
 from .model import WorldModel
 from .patch_embed import PatchEmbed
 from .pruning import prune

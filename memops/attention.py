@@ -42,7 +42,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, backend: Backend = "auto") -> Tensor
                 f"xformers has no attention for {v.device} ({kernel}). It needs a CUDA GPU and a build for "
                 "your torch: pip install xformers from PyTorch's own index, or set attention=sdpa."
             )
-    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
 def rotary(positions: Tensor, head_width: int) -> Tensor:

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from .values import Cameras
 
+__all__ = ["cell_centres", "project", "unproject"]
+
 CAMERA_FEATURES = 12
 UNREAL_TO_OPENCV = torch.tensor([[0, 1, 0], [0, 0, -1], [1, 0, 0]], dtype=torch.float64)
 """Takes (forward, right, up) to (right, down, forward)."""

@@ -99,13 +99,7 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     def restored(
-        cls,
-        config: Any,
-        weights: Mapping[str, Tensor],
-        where: object,
-        *,
-        latent_shape: LatentShape,
-        base: str | None,
+        cls, config: Any, weights: Mapping[str, Tensor], where: object, *, latent_shape: LatentShape, base: str | None
     ) -> Self:
         """The backbone whose `stored()` gave `weights`."""
         backbone = cls(config, latent_shape=latent_shape, base=base)

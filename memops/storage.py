@@ -88,8 +88,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
     # safetensors refuses tensors that share storage, as views and tied weights do.
     own = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in tensors.items()}
+    path.touch()
+    mode = path.stat().st_mode  # the usual one: safetensors would leave a file that only its owner can read
     try:
         safetensors.torch.save_file(own, path, metadata={"memops": json.dumps(notes)})
+        path.chmod(mode)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
 

@@ -88,10 +88,7 @@ class Vggt(VitTeacher):
             )
 
     def load(self) -> Any:
-        path, network = (
-            hub.locate(self.config.model, files=["model.safetensors"]) / "model.safetensors",
-            self.build(),
-        )
+        path, network = (hub.locate(self.config.model, files=["model.safetensors"]) / "model.safetensors", self.build())
         load_strictly(network, convert(_encoder_weights(path)), path)
         return network.requires_grad_(False).eval()
 

@@ -69,8 +69,8 @@ class DepthAnything3:
     def inference(self, images, ref_view_strategy):
         assert len(images) == 5 and ref_view_strategy == "first"
         k = [[[14, 0, 14], [0, 14, 7], [0, 0, 1]]] * 5
-        w2c = {np.linalg.inv(true)[:, :3].tolist()}
-        return types.SimpleNamespace(depth=np.ones((5, 14, 28), "f4"), extrinsics=np.float32(w2c), intrinsics=np.float32(k))
+        w2c = np.float32({np.linalg.inv(true)[:, :3].tolist()})
+        return types.SimpleNamespace(depth=np.ones((5, 14, 28), "f4"), extrinsics=w2c, intrinsics=np.float32(k))
 """)
     (tmp_path / "torch.py").write_text("class cuda: is_available = bool")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -36,7 +36,7 @@ def _nodes_to_pixels(height: int, width: int) -> Tensor:
 
 
 class _Level:
-    """N pairs of frames at one size. The point at inverse depth ρ on the first's ray r is at R r + ρ t in the second."""
+    """N pairs of frames at one size. The point at inverse depth ρ on one's ray r is at R r + ρ t in the next."""
 
     def __init__(self, first: Tensor, second: Tensor, lens: Tensor, reduction: int) -> None:
         first, second = (F.avg_pool2d(x, reduction, ceil_mode=True) for x in (first, second))

@@ -60,10 +60,7 @@ def _import_flags(parser: ArgumentParser) -> None:
     add("--actions", type=_path, metavar="FILE", help="a row of ws ad ud lr codes a frame")
     add("--mark-time", type=int, metavar="N", help="how many frames are context (default: two thirds)")
     add(
-        "--split",
-        choices=("both", "train", *layout.TESTS),
-        default="both",
-        help="both: test, and train on the context",
+        "--split", choices=("both", "train", *layout.TESTS), default="both", help="both: test, and train on the context"
     )
     add("--perspective", choices=layout.PERSPECTIVES, default="1st")
     add("--name", help="the clip's name (default: the source's)")
@@ -82,21 +79,8 @@ def _model_flags(parser: ArgumentParser, required: bool) -> None:
 
 def _run_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--memory",
-        type=_names,
-        action="extend",
-        default=[],
-        metavar="NAME[:KEY=VALUE][,…]|all",
-        help="default: gim",
-    )
-    add(
-        "--ablation",
-        choices=list(ABLATIONS),
-        action="append",
-        default=[],
-        help="one of the paper's Tables 2-4",
-    )
+    add("--memory", type=_names, action="extend", default=[], metavar="NAME[:KEY=VALUE][,…]|all", help="default: gim")
+    add("--ablation", choices=list(ABLATIONS), action="append", default=[], help="one of the paper's Tables 2-4")
     add("--data", type=_path, metavar="DIR", help="a root in MIND's layout (default: the built-in world)")
     add("--teacher", metavar="NAME")
     add("--backbone", metavar="NAME")
@@ -137,31 +121,15 @@ def parser(command: str) -> ArgumentParser:
     if command in ("run", "check", "score"):
         add("--metrics", metavar="NAME[,…]", help="of mse, psnr, ssim, lpips, dino, rpe and reprojection")
         add("--estimator", metavar="NAME", help="of poses and depth")
-        add(
-            "--official-frames",
-            action="store_const",
-            const=True,
-            help="drop the frames that MIND's evaluator drops",
-        )
+        add("--official-frames", action="store_const", const=True, help="drop the frames that MIND's evaluator drops")
         add("--cache", type=_path, metavar="DIR", help="to share between runs (default: cache, in --out)")
     if command in ("run", "check", "score", "generate"):
-        add(
-            "--horizon",
-            type=_positive,
-            metavar="FRAMES",
-            help="stop every clip after this many generated frames",
-        )
+        add("--horizon", type=_positive, metavar="FRAMES", help="stop every clip after this many generated frames")
     if command in ("run", "check", "score", "export", "list"):
         add("--preset", choices=list(PRESETS), default="cpu" if command == "list" else None)
     if command in ("run", "check", "score", "generate", "export"):
         add("--perspective", choices=layout.PERSPECTIVES)
-        add(
-            "--set",
-            action="append",
-            default=[],
-            metavar="KEY=VALUE",
-            help="change a setting, as in memory.stride=4",
-        )
+        add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, as in memory.stride=4")
         add("--config", type=_path, metavar="FILE", help="settings, as JSON")
     if command in ("run", "check", "score", "generate", "list"):
         add("--plugin", action="append", default=[], metavar="FILE.py|MODULE")

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from memops import Teacher, WorldModel, create_objective, seeds
+from memops import Teacher, WorldModel, seeds
 from memops.config import Choice, unstructure
 from memops.learner import Learner
 from memops.model import ModelConfig
@@ -44,7 +44,7 @@ class Experiment:
 
     @functools.cached_property
     def teacher(self) -> Teacher | None:
-        return self.request.teacher and teaching.build(self.request.teacher, self.settings)
+        return teaching.build(self.request.teacher, self.settings) if self.request.teacher else None
 
     def config(self, memory: Choice) -> ModelConfig:
         return self.settings.with_memory(memory, self.data.perspective)
@@ -77,7 +77,7 @@ class Experiment:
             assert self.teacher is not None
             shape = {"width": model.backbone.width, "grid": self.teacher.grid, "channels": self.teacher.width}
             with seeds.seeded(row.seed, choice.name):
-                objectives[choice.name] = create_objective(choice.name, **shape, **choice.config)
+                objectives[choice.name] = create("objective", choice.name, choice.config, **shape)
         return Learner(model, objectives)
 
     def _train(self, row: Row) -> None:
@@ -141,10 +141,7 @@ class Experiment:
                 path=notes.with_suffix(".safetensors"),
                 save_every=self.settings.train.save_every,
             )
-        sizes = {
-            "budget": model.memory.budget,
-            "parameters": sum(p.numel() for p in model.memory.parameters()),
-        }
+        sizes = {"budget": model.memory.budget, "parameters": sum(p.numel() for p in model.memory.parameters())}
         write_json(notes, cost | sizes, indent=None)
         return generation.decode(self.codec, context, latents, clip.mark, count)
 
@@ -165,13 +162,10 @@ class Experiment:
         if row.memory is None:
             return head | {"about": CONTROLS[row.name].__doc__}
         if row.swapped:
-            return head | {
-                "memory": unstructure(row.memory),
-                "about": "the same model, given another clip's context",
-            }
+            return head | {"memory": unstructure(row.memory), "about": "the same model, given another clip's context"}
         notes = [read_json(self._notes(row, "mem_test", clip)) for clip in self.data.tests["mem_test"]]
         path = row.folder(self.out) / "training.json"
-        record = read_json(path) if path.exists() else {"seconds": 0.0, "curve": []}
+        record: dict[str, Any] = read_json(path) if path.exists() else {"seconds": 0.0, "curve": []}
         kept = [[chunk["kept"] for chunk in clip["chunks"]] for clip in notes[: views.SHOWN]]
         return head | {
             "memory": unstructure(row.memory),
@@ -187,7 +181,7 @@ class Experiment:
         parts = [("operator", row.memory), ("backbone", self.settings.model.backbone)]
         parts += [
             *(("objective", choice) for choice in row.objectives),
-            ("teacher", row.objectives and self.request.teacher),
+            ("teacher", self.request.teacher if row.objectives else None),
         ]
         return {
             f"{kind} {choice.name}": choice.config | {"source": plugin_source(registry().find(kind, choice.name))}

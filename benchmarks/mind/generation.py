@@ -72,12 +72,7 @@ def generate(
             seconds, tokens = time.perf_counter() - began, rollout.tokens
             assert tokens is not None
             kept = [] if tokens.source is None else tokens.source[tokens.source >= 0].unique().tolist()
-            note = {
-                "tokens": len(tokens),
-                "kept": kept,
-                "seconds": seconds,
-                "backbone": rollout.backbone_seconds,
-            }
+            note = {"tokens": len(tokens), "kept": kept, "seconds": seconds, "backbone": rollout.backbone_seconds}
             done.append((latents, note))
             report(len(done))
             if time.monotonic() - since >= save_every:
@@ -85,10 +80,7 @@ def generate(
                 stored, since = len(done), time.monotonic()
     finally:
         save()
-    return [x for x, _ in done], {
-        "chunks": [note for _, note in done],
-        "state_bytes": size_in_bytes(rollout.state),
-    }
+    return [x for x, _ in done], {"chunks": [note for _, note in done], "state_bytes": size_in_bytes(rollout.state)}
 
 
 def decode(codec: Codec, context: Tensor, generated: list[Tensor], mark: int, count: int) -> Iterator[Tensor]:

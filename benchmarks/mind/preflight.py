@@ -86,11 +86,7 @@ def _weights(experiment: Experiment, model: WorldModel) -> None:
 
 
 def _memories(experiment: Experiment, model: WorldModel) -> None:
-    shape = {
-        "width": model.memory.width,
-        "latent_shape": model.memory.latent_shape,
-        "budget": model.memory.budget,
-    }
+    shape = {"width": model.memory.width, "latent_shape": model.memory.latent_shape, "budget": model.memory.budget}
     for row in experiment.request.rows:
         try:
             assert row.memory

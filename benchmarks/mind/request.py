@@ -78,12 +78,7 @@ def read(args: Namespace) -> Request:
     faults.check()
     assert settings and planned
 
-    identity = {
-        "command": "run",
-        "perspective": perspective,
-        **essence(settings),
-        "data_hashes": data.hashes(),
-    }
+    identity = {"command": "run", "perspective": perspective, **essence(settings), "data_hashes": data.hashes()}
     identity["checkpoint"] = checkpoint and weights_identity(str(checkpoint.folder))
     name = re.sub(r"\W+", "-", data.label if args.data else "world").strip("-")
     out = args.out or Path("runs", f"{settings.preset}-{name}-{perspective}-{fingerprint(identity)[:6]}")

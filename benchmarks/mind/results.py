@@ -74,11 +74,7 @@ def protocol(settings: Settings, datasets: Sequence[Dataset], trained: bool) -> 
     """What rows must share to stand in one table."""
     tree = essence(settings)
     scoring = {key: value for key, value in tree["score"].items() if key != "metrics"}
-    shared = {
-        "data": datasets[0].label,
-        **scoring,
-        **{key: tree[key] for key in ("estimator", "depth_estimator")},
-    }
+    shared = {"data": datasets[0].label, **scoring, **{key: tree[key] for key in ("estimator", "depth_estimator")}}
     shared["data_hashes"] = {data.perspective: data.hashes() for data in datasets}
     shared["frames"] = {
         data.perspective: max(settings.score.frames(len(clip) - clip.mark) for clip in clips)

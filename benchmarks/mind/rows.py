@@ -97,7 +97,7 @@ def plan(
 ) -> tuple[list[Row], list[str]]:
     """The rows to train, and the memories that are lost to a faulty plugin."""
     faults, rows, lost = Faults(), {}, []
-    for text in (each for text in texts for each in (list_operators() if text.lower() == "all" else [text])):
+    for text in (each for asked in texts for each in (list_operators() if asked.lower() == "all" else [asked])):
         name = text.partition(":")[0].strip().lower()
         if name not in list_operators() and name in CONTROLS:
             continue

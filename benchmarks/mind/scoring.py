@@ -30,7 +30,7 @@ _OFFICIAL_BATCH = 100
 def is_still(frames: Iterable[Tensor]) -> bool:
     small = (video.resize(frame, (48, 64)).float() for frame in frames)
     first = next(small)
-    differences = ((frame - first).abs().mean() for frame in small)
+    differences = (float((frame - first).abs().mean()) for frame in small)
     return next(differences, _STILL_BELOW) < _STILL_BELOW and all(gap < _STILL_BELOW for gap in differences)
 
 
@@ -116,10 +116,7 @@ class Scorer:
         dino = weights_identity(self.config.dino_model)
         found = self._cached(
             (key, count, list(self.distances), self._size, self.config.fit, dino),
-            lambda: {
-                "per_frame": self._per_frame(pairs),
-                "still": bool(is_still(video.read(path, 0, count))),
-            },
+            lambda: {"per_frame": self._per_frame(pairs), "still": is_still(video.read(path, 0, count))},
         )
         return found | {"frames": count}
 

@@ -54,11 +54,7 @@ def describe(out: Path, dataset: Dataset, config: ScoreConfig) -> dict[str, Any]
     views = {}
     for number, clip in enumerate(dataset.tests.get("mem_test", ())):
         count = config.frames(len(clip) - clip.mark)
-        view: dict[str, Any] = {
-            "fps": float(clip.fps),
-            "mark": clip.mark,
-            "since_seen": since_seen(clip, count),
-        }
+        view: dict[str, Any] = {"fps": float(clip.fps), "mark": clip.mark, "since_seen": since_seen(clip, count)}
         if number < SHOWN:
             view["path"] = clip.ground_path()[: clip.mark + count].round(decimals=3).tolist()
             view["preview"] = _preview(out, clip.digest, clip.pixels(None, clip.mark), clip, count)

@@ -4,12 +4,14 @@ import io
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from .schema import Row, is_control
 
@@ -26,7 +28,7 @@ _COLOURS = (
     "#b2182b",
     "#5a7d00",
 )
-_DASHES = ("--", ":", "-.", (0, (7, 2, 1, 2, 1, 2)))
+_DASHES = ("--", ":", "-.", (0, (7, 2, 1, 2, 1, 2)), "-")
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "memops",
@@ -41,8 +43,8 @@ def styles(groups: Groups) -> dict[str, dict[str, Any]]:
     """A colour for each memory, and a grey dash for each control."""
     memories = [name for name, rows in groups.items() if not is_control(rows[0])]
     controls = [name for name in groups if name not in memories]
-    return {name: {"color": _COLOURS[i % len(_COLOURS)], "linewidth": 1.8} for i, name in enumerate(memories)} | {
-        name: {"color": "#777777", "linewidth": 1, "linestyle": _DASHES[i % 4]} for i, name in enumerate(controls)
+    return {name: {"color": colour, "linewidth": 1.8} for name, colour in zip(memories, cycle(_COLOURS))} | {
+        name: {"color": "#777777", "linewidth": 1, "linestyle": dash} for name, dash in zip(controls, cycle(_DASHES))
     }
 
 
@@ -58,11 +60,7 @@ def _svg(draw: Callable[[Axes], None], x: str, y: str, size: tuple[float, float]
         if named := [line for line in axes.lines if line.get_gid() == "named"]:
             labels = [str(line.get_label()) for line in named]
             figure.legend(
-                named,
-                labels,
-                loc="outside lower center",
-                ncols=3 - (max(map(len, labels)) > 20),
-                frameon=False,
+                named, labels, loc="outside lower center", ncols=3 - (max(map(len, labels)) > 20), frameon=False
             )
             for line in named:
                 line.set_gid(None)
@@ -106,10 +104,7 @@ def against_cost(groups: Groups) -> str | None:
     def draw(axes: Axes) -> None:
         for name, rows in groups.items():
             if "cost" in rows[0] and rows[0]["metrics"].get("psnr") is not None:
-                x, y = (
-                    [1e3 * row["cost"]["chunk_seconds"] for row in rows],
-                    [row["metrics"]["psnr"] for row in rows],
-                )
+                x, y = ([1e3 * row["cost"]["chunk_seconds"] for row in rows], [row["metrics"]["psnr"] for row in rows])
                 axes.plot(x, y, "o", label=name, gid="named", color=styles(groups)[name]["color"], clip_on=False)
         axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
 
@@ -125,6 +120,10 @@ def training(groups: Groups) -> str | None:
             if losses:
                 means = [np.mean(values) for values in losses.values()]
                 axes.semilogy(list(losses), means, label=name, gid="named", **styles(groups)[name])
+        # The default labels of a log axis are mathematics, which is off so that names stay text.
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
 
     return _svg(draw, "training step", "flow-matching loss")
 
@@ -140,10 +139,7 @@ def path_map(
         axes.plot(*points[mark - 1 :, :2].T, color="#222222")
         axes.plot(*points[0, :2], "o", color="#aaaaaa")
         every = points[:: max(len(points) // 32, 1)]
-        for arrows, shade, scale in (
-            (every, "#cccccc", 14),
-            (points[[i for i in kept if i < len(points)]], colour, 7),
-        ):
+        for arrows, shade, scale in ((every, "#cccccc", 14), (points[[i for i in kept if i < len(points)]], colour, 7)):
             if len(arrows):
                 axes.quiver(*arrows.T, color=shade, scale=scale, width=0.01, zorder=3 if scale < 10 else 1)
         axes.set_title(title[:40], fontsize=9)

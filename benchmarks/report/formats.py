@@ -42,10 +42,7 @@ def show(tables: Sequence[Table]) -> None:
             ]
             grid.add_row(Text(_line(line.name)), *cells, style="dim" * line.control)
         console.print(
-            Text(f"\n{_line(table.title)}", "bold"),
-            grid,
-            *(Text(_line(n), "dim") for n in table.notes),
-            sep="\n",
+            Text(f"\n{_line(table.title)}", "bold"), grid, *(Text(_line(n), "dim") for n in table.notes), sep="\n"
         )
 
 
@@ -75,10 +72,7 @@ def latex(tables: Sequence[Table]) -> str:
 
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for table in tables:
-        lines += [
-            r"\begin{table*}\centering",
-            rf"\caption{{{plain(' '.join([table.title + '.', *table.notes]))}}}",
-        ]
+        lines += [r"\begin{table*}\centering", rf"\caption{{{plain(' '.join([table.title + '.', *table.notes]))}}}"]
         lines += [rf"\resizebox{{\linewidth}}{{!}}{{\begin{{tabular}}{{l{'r' * len(table.columns)}}}\toprule"]
         lines += [" & ".join(["", *map(plain, table.columns)]) + r" \\ \midrule"]
         lines += [" & ".join([plain(line.name), *map(number, table.cells(line))]) + r" \\" for line in table.lines]

@@ -23,7 +23,7 @@ def _image(svg: str) -> str:
 
 def _video(folder: Path, name: str | None) -> str | None:
     path = schema.inside(folder, name)
-    return path and _embedded("video/mp4", path.read_bytes())
+    return _embedded("video/mp4", path.read_bytes()) if path else None
 
 
 def _verdict(table: Table, column: str) -> str:
@@ -47,12 +47,7 @@ def _ranking(groups: dict[str, list[Row]]) -> dict[str, Any]:
     styles = charts.styles(groups)
     values = {line.name: cell.value.mean for line in table.lines if (cell := line.cells.get(column)) and cell.value}
     bars = [
-        {
-            "name": name,
-            "value": value,
-            "share": value / (max(values.values()) or 1),
-            "colour": styles[name]["color"],
-        }
+        {"name": name, "value": value, "share": value / (max(values.values()) or 1), "colour": styles[name]["color"]}
         | {"control": schema.is_control(groups[name][0]), "about": groups[name][0].get("about")}
         for name, value in values.items()
     ]
@@ -60,25 +55,17 @@ def _ranking(groups: dict[str, list[Row]]) -> dict[str, Any]:
 
 
 def _clip(folder: Path, name: str, view: dict[str, Any], groups: dict[str, list[Row]]) -> dict[str, Any]:
-    videos, maps = [{"name": "truth", "source": _video(folder, view.get("preview")), "colour": "#111111"}], []
-    for (title, (row, *_)), style in zip(groups.items(), map(charts.styles(groups).get, groups)):
-        entry = next((clip for clip in row["clips"] if clip["name"] == name), {})
-        shown = {
-            "name": title,
-            "source": _video(folder, entry.get("preview")),
-            "colour": style and style["color"],
-        }
+    videos: list[Row] = [{"name": "truth", "source": _video(folder, view.get("preview")), "colour": "#111111"}]
+    maps = []
+    for (title, (row, *_)), colour in zip(groups.items(), (charts.styles(groups)[key]["color"] for key in groups)):
+        entry: Row = next((clip for clip in row["clips"] if clip["name"] == name), {})
+        shown = {"name": title, "source": _video(folder, entry.get("preview")), "colour": colour}
         videos.append(shown | {"psnr": entry.get("metrics", {}).get("psnr"), "still": entry.get("still")})
-        if style and (chunks := row.get("kept", {}).get(name)):
+        if chunks := row.get("kept", {}).get(name):
             frames = [max((latent - 1) * row["stride"] + 1, 0) for latent in chunks[len(chunks) // 2]]
-            maps.append(_image(charts.path_map(title, view["path"], view["mark"], frames, style["color"])))
+            maps.append(_image(charts.path_map(title, view["path"], view["mark"], frames, colour)))
     maps = maps or [_image(charts.path_map("", view["path"], view["mark"]))]
-    return {
-        "name": name,
-        "caption": view.get("caption"),
-        "videos": [v for v in videos if v["source"]],
-        "maps": maps,
-    }
+    return {"name": name, "caption": view.get("caption"), "videos": [v for v in videos if v["source"]], "maps": maps}
 
 
 def _section(results: Results, folder: Path, perspective: str) -> dict[str, Any] | None:

@@ -3,15 +3,7 @@
 from .stats import Interval
 from .tables import Cell, Line, Table
 
-_COLUMNS = {
-    "MSE ↓": 4,
-    "PSNR ↑": 2,
-    "SSIM ↑": 4,
-    "LPIPS ↓": 4,
-    "RPE trans. ↓": 4,
-    "RPE rot. ↓": 4,
-    "Reproj. ↑": 2,
-}
+_COLUMNS = {"MSE ↓": 4, "PSNR ↑": 2, "SSIM ↑": 4, "LPIPS ↓": 4, "RPE trans. ↓": 4, "RPE rot. ↓": 4, "Reproj. ↑": 2}
 _TABLE_1 = {
     "first person": {
         "FramePack": (0.0764, 12.04, 0.3763, 0.7062, 0.0269, 0.6536, 73.97),
@@ -31,10 +23,7 @@ _NOTE = "The paper gives no formula for its reprojection score, so that column c
 
 def table(side: str) -> Table:
     lines = [
-        Line(
-            name,
-            {column: Cell(Interval(value), digits) for (column, digits), value in zip(_COLUMNS.items(), values)},
-        )
+        Line(name, {column: Cell(Interval(value), digits) for (column, digits), value in zip(_COLUMNS.items(), values)})
         for name, values in _TABLE_1[side].items()
     ]
     return Table(f"Quoted from GIM-World (arXiv 2606.02436), Table 1: MIND at 720p, {side}", lines, [_NOTE])

@@ -112,7 +112,8 @@ def _notes(groups: dict[str, list[Row]], test: str, lines: list[Line]) -> list[s
 def scores(title: str, groups: dict[str, list[Row]], test: str = "mem_test") -> Table:
     first = part(next(iter(groups.values()))[0], test)
     names = {name for rows in groups.values() for name in part(rows[0], test)["metrics"]}
-    columns, floor = {}, {}
+    columns: dict[str, dict[str, Cell]] = {}
+    floor = {}
     for name in [*(name for name in schema.METRICS if name in names), *sorted(names - schema.METRICS.keys())]:
         if metric := schema.metric(name):
             columns |= (found := _column(groups, test, name, metric))

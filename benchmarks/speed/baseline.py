@@ -44,12 +44,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, table: Tensor | None
     if table is not None:
         q, k = rotate(q, table), rotate(k, table)
     dtype = torch.bfloat16 if v.is_cuda else v.dtype
-    return (
-        F.scaled_dot_product_attention(*(x.transpose(1, 2).to(dtype) for x in (q, k, v)))
-        .transpose(1, 2)
-        .flatten(2)
-        .float()
-    )
+    q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).float()
 
 
 def _patches(wan: Any, latents: Tensor) -> Tensor:

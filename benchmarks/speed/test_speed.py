@@ -10,11 +10,10 @@ import pytest
 import torch
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from memops import prune
-
 from benchmarks.metrics.ssim import ssim
 from benchmarks.speed import baseline
 from benchmarks.speed.workloads import Size, Workload, flops, walk
+from memops import prune
 
 Timed = Callable[..., Any]
 STEP = Size(width=384, layers=4, frames=8, pixels=(128, 256), keep=8)

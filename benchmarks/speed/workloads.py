@@ -1,7 +1,7 @@
 """Random models and inputs of a given size, and the calls that are timed on them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -59,12 +59,13 @@ class Workload:
         with torch.device(device):
             self.model = WorldModel._initial(config).eval()
         self.size, self.device = size, device
-        self.wan: Any = self.model.backbone
+        self.wan = cast(Any, self.model.backbone)
         self.history = self.frames(size.keep)
         first, cameras = self.history.cameras.take([0]), walk(size.frames, seed=1)
         self.chunk = Chunk(cameras, torch.randint(3, (1, size.frames, 4)), first, first, size.frames)
         self.noisy = self.frames(size.frames).latents.to(device)
-        self.tokens = Tokens.from_grid(torch.randn(1, size.frames, *self.wan.grid, size.width, device=device))
+        rows, columns = self.wan.grid
+        self.tokens = Tokens.from_grid(torch.randn(1, size.frames, rows, columns, size.width, device=device))
         self.text = torch.randn(1, 512, size.text_width, device=device)
         self.timestep = torch.tensor([500.0], device=device)
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -104,10 +105,7 @@ class Cache:
         return self.latent_array(clip, frames).fill(lambda: self.codec.encode(clip.pixels(self.codec.size, 0, frames)))
 
     def feature_array(self, clip: Clip, teacher: Teacher) -> Array:
-        key, count = (
-            (clip.digest, self.codec.stride, _identity(teacher)),
-            latent_count(len(clip), self.codec.stride),
-        )
+        key, count = ((clip.digest, self.codec.stride, _identity(teacher)), latent_count(len(clip), self.codec.stride))
         return self._array("features", key, count, *teacher.grid, teacher.width)
 
     def features(self, clip: Clip, teacher: Teacher) -> Array:
@@ -119,7 +117,8 @@ class Cache:
         @torch.no_grad()
         def rows() -> Iterator[Tensor]:
             depths = clip.footage.depth()
-            frames = enumerate(zip(clip.pixels(teacher.size), depths or repeat(None)))
+            either: Iterable[Any] = depths or repeat(None)
+            frames = enumerate(zip(clip.pixels(teacher.size), either))
             chosen = ((i, *frame) for i, frame in frames if i in wanted)
             for group in groups(chosen, min(max(2**21 // math.prod(teacher.size), 1), 64)):
                 index, pixels, depth = zip(*group)

@@ -64,10 +64,7 @@ class Samples:
         if item.text is not None:
             sample["text"] = item.text[:][None] * (not blank)
         if item.features is not None:
-            spans = {
-                "history": slice(start + probe, start + probe + 1),
-                "target": slice(first, first + self.chunk),
-            }
+            spans = {"history": slice(start + probe, start + probe + 1), "target": slice(first, first + self.chunk)}
             sample |= {f"{name} features": item.features[spans[name]][None] for name in features}
         return sample | {"history": history, "target": target}
 

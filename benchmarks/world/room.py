@@ -30,10 +30,7 @@ class Room:
         x, z = rng.uniform(4, 5, (2, 2))
         bearing = 2 * np.pi * (np.arange(_CRATES) + rng.uniform(0, 0.7, _CRATES) + rng.random()) / _CRATES
         centres = rng.uniform(3.0, 3.5, (_CRATES, 1)) * np.stack([np.cos(bearing), 0 * bearing, np.sin(bearing)], 1)
-        half, tall = (
-            rng.uniform(0.3, 0.45, (_CRATES, 1)) * [1, 0, 1],
-            rng.uniform(1.2, 3.2, (_CRATES, 1)) * [0, 1, 0],
-        )
+        half, tall = (rng.uniform(0.3, 0.45, (_CRATES, 1)) * [1, 0, 1], rng.uniform(1.2, 3.2, (_CRATES, 1)) * [0, 1, 0])
         colours = rng.uniform(0.1, 0.9, (12 + _CRATES + 1, 3))
         colours[[5, 7]] = colours[[4, 6]]  # the ceiling and the floor have no seam
         directions = rng.normal(size=(4, 3))

@@ -66,7 +66,7 @@ class FramePack(MemoryOperator):
         p, q = k * latents.shape[3] // rows, k * latents.shape[4] // columns
         padded = F.pad(latents, (0, -latents.shape[4] % q, 0, -latents.shape[3] % p, 0, 0), mode="replicate")
         cells = rearrange(padded, "b (n t) c (h p) (w q) -> b n h w (c t p q)", t=k, p=p, q=q)
-        return linear(cells.to(linear.weight))
+        return linear(cells.to(linear.get_parameter("weight")))
 
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         if any(map(nn.parameter.is_lazy, self.parameters())):

@@ -87,11 +87,7 @@ class Gim(MemoryOperator):
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         config = self.config
         index = prune(
-            state.cameras,
-            config.keep,
-            config.pruning,
-            kernel=config.kernel,
-            max_candidates=config.max_candidates,
+            state.cameras, config.keep, config.pruning, kernel=config.kernel, max_candidates=config.max_candidates
         )
         kept = state.take(index)
         origin = state.cameras.take([0 if config.origin == "first" else -1])

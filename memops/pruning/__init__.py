@@ -22,12 +22,7 @@ def evenly(count: int, budget: int) -> np.ndarray:
 
 
 def prune(
-    cameras: Cameras,
-    budget: int,
-    rule: Rule = "mi",
-    *,
-    kernel: KernelName = "chord",
-    max_candidates: int | None = None,
+    cameras: Cameras, budget: int, rule: Rule = "mi", *, kernel: KernelName = "chord", max_candidates: int | None = None
 ) -> Tensor:
     """Ascending indices [B, min(T, budget)] of the frames to keep, among them the first and the last.
 

@@ -47,10 +47,7 @@ def main(args: Namespace) -> int:
     )
     partial = out.with_name(f".{out.stem}-{key}.safetensors")
     total = len(generation.chunks(clip.mark, count, codec.stride, model.config.chunk))
-    with (
-        inference(model, device, settings.train.bfloat16, settings.run.compile),
-        bar("generating", total) as report,
-    ):
+    with inference(model, device, settings.train.bfloat16, settings.run.compile), bar("generating", total) as report:
         latents, _ = generation.generate(
             model,
             clip,

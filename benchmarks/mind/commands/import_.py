@@ -116,11 +116,7 @@ def main(args: Namespace) -> int:
             video.write(film := Path(drafts, "video.mp4"), frames, info.fps if info else Fraction(args.fps))
         for split, (stop, at) in splits.items():
             write_records(
-                Path(drafts, split, "action.json"),
-                cameras.take(slice(stop)),
-                actions[:stop],
-                at,
-                args.caption,
+                Path(drafts, split, "action.json"), cameras.take(slice(stop)), actions[:stop], at, args.caption
             )
             shutil.copyfile(film, Path(drafts, split, "video.mp4"))
         clip = load_clip(Path(drafts, next(iter(splits))), args.perspective)

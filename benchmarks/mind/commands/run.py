@@ -18,7 +18,8 @@ from ..rows import parse
 
 
 def _failures(experiment: Experiment, swapped: bool) -> list[dict[str, Any]]:
-    failures = [{"name": name, "error": " ".join(registry().faults)} for name in experiment.request.lost]
+    failures: list[dict[str, Any]] = []
+    failures += [{"name": name, "error": " ".join(registry().faults)} for name in experiment.request.lost]
     for row in (row for group in jobs.groups(experiment, swapped) for row in group):
         if not (row.folder(experiment.out) / "row.json").exists():
             path = row.folder(experiment.out) / "error.txt"
