@@ -1,0 +1,83 @@
+"""The manual's samples run, its commands are real, and it names all that is public."""
+
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from helpers import DATA, QUICK, ROOT, mind, numbered, shared, walk
+
+import memops
+from benchmarks.data import video
+from benchmarks.data.records import read_records
+from benchmarks.mind import cli, overrides
+from benchmarks.mind.settings import resolve
+
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(text):
+    return [shlex.split(line, comments=True) for line in re.findall(r"benchmarks\.mind (.*)", text.replace("\\\n", ""))]
+
+
+def follow(page, folder, monkeypatch, shell=True):
+    """Runs are cut to a few steps and frames."""
+    monkeypatch.chdir(folder)
+    names = {"__name__": "sample"}
+    for language, text in blocks(page):
+        if language == "python":
+            if named := re.match(r"# (\w+\.py)\n", text):
+                (folder / named[1]).write_text(text)
+            exec(text, names)
+        for words in commands(text) if language == "sh" and shell else ():
+            assert mind(*words, *([] if words[0] == "import" else [*QUICK, "--horizon", 4])) == 0
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "plugins.md", "own-model.md"])
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    assert "memops" in follow(page, tmp_path, monkeypatch, shell=page != "README.md")
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_footage_goes_from_import_to_a_report(real, tmp_path, monkeypatch):
+    if real:
+        shutil.copytree(shared("data/office"), tmp_path / "office")
+    else:
+        video.write(tmp_path / "office/video.mp4", numbered(18), 24)
+        np.savetxt(tmp_path / "office/poses.txt", walk(18).c2w.reshape(-1, 16))
+        np.savetxt(tmp_path / "office/K.txt", [[24, 0, 24], [0, 24, 16], [0, 0, 1]])
+    follow("footage.md", tmp_path, monkeypatch)
+    assert "sweep" in (tmp_path / "runs/office/report.html").read_text(encoding="utf-8")
+
+
+def test_every_command_parses_and_has_real_settings():
+    found = [words for page in PAGES for language, text in blocks(page) if language == "sh" for words in commands(text)]
+    assert len(found) > 15
+    for words in found:
+        args = cli.parser(words.pop(0) if words[0] in cli.COMMANDS else "run").parse_args(words)
+        if not getattr(args, "plugin", None):
+            resolve(getattr(args, "preset", None) or "cpu", overrides.gather(args))
+
+
+def test_the_sample_action_json_is_read(tmp_path):
+    (tmp_path / "action.json").write_text(dict(blocks("reference.md"))["json"])
+    cameras = read_records(tmp_path / "action.json", "1st", [1, 1, 1, 1]).cameras
+    assert cameras.relative_to(cameras.take([0])).positions[0, 1].tolist() == pytest.approx([0, 0, 0.2])
+
+
+def test_the_manual_names_all_that_is_public_and_its_links_lead_somewhere():
+    manual = "\n".join(path.read_text(encoding="utf-8") for path in PAGES.values())
+    pinned = (DATA / "api.txt").read_text()
+    names = {*memops.__all__, *re.findall(r"--[a-z-]+", pinned), *re.findall(r"--set \w+\.(\w+)", pinned)}
+    assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", manual)] == []
+    for path in PAGES.values():
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text(encoding="utf-8")):
+            assert (linked := path.parent / (target or path.name)).exists()
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
