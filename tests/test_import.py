@@ -125,6 +125,20 @@ def test_what_a_format_leaves_open_must_be_stated(footage, tmp_path, capsys, fla
     assert cause in errors(capsys)[0] and not (tmp_path / "out").exists()
 
 
+def test_a_header_decides_the_columns_and_an_error_cell_is_no_comment(tmp_path):
+    def read(text):
+        (tmp_path / "poses.csv").write_text(text)
+        return poses.read_tum(tmp_path / "poses.csv").c2w
+
+    plain = read("0 1 2 3 0.6 0 0 0.8")
+    np.testing.assert_array_equal(read("# timestamp tx ty tz qw qx qy qz\n0 1 2 3 0.8 0.6 0 0"), plain)
+    np.testing.assert_array_equal(read("file,QW,QX,QY,QZ,time,x,y,z\na.png,0.8,0.6,0,0,0,1,2,3"), plain)
+    with pytest.raises(MemopsError, match="another order"):
+        read("stamp,px,py,pz,qw,qx,qy,qz\n0,1,2,3,0.8,0.6,0,0")
+    with pytest.raises(MemopsError, match="line 2: '#N/A' is not a finite number"):
+        read("0,1,2,3,0,0,0,1\n#N/A,1,2,3,0,0,0,1")
+
+
 READERS = {
     "matrices.txt": lambda path: poses.read_matrices(path, "opencv", False),
     "tum.txt": poses.read_tum,

@@ -15,7 +15,7 @@ from memops.interfaces import Size
 from memops.storage import read_json
 
 from . import unreal
-from .text import numbers, read_lines, table
+from .text import is_comment, numbers, read_lines, table
 
 Axes = Literal["opencv", "opengl", "unreal"]
 _OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])
@@ -86,7 +86,7 @@ def read_matrices(path: Path, axes: Axes, world_to_camera: bool) -> Poses:
 
 def read_tum(path: Path, axes: Axes = "opencv") -> Poses:
     """`timestamp tx ty tz qx qy qz qw` a line, camera-to-world."""
-    rows = table(path, 8)
+    rows = table(path, 8, names=("timestamp|time|t", "tx|x", "ty|y", "tz|z", "qx", "qy", "qz", "qw"))
     if (back := np.diff(rows[:, 0]) <= 0).any():
         raise MemopsError(f"{path}: the timestamp of frame {back.argmax() + 1} is not after the one before")
     return Poses(_to_opencv(_rigid(_from_quaternions(rows[:, 4:], rows[:, 1:4], path), path), axes))
@@ -96,7 +96,7 @@ def _colmap_images(path: Path) -> Iterator[tuple[str, float, list[float]]]:
     for line, text in read_lines(path):
         fields = text.split(maxsplit=9)
         # A line of 2D points has only numbers, in threes. It may be empty, so its place says nothing.
-        if len(text.split()) % 3 == 0 and re.fullmatch(r"[-+.\deE\s]*", text):
+        if is_comment(text) or (len(text.split()) % 3 == 0 and re.fullmatch(r"[-+.\deE\s]*", text)):
             continue
         if len(fields) < 10:
             raise MemopsError(f"{path}, line {line}: expected IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME")
@@ -107,6 +107,8 @@ def _colmap_images(path: Path) -> Iterator[tuple[str, float, list[float]]]:
 def _colmap_cameras(path: Path) -> dict[float, tuple[np.ndarray, bool]]:
     cameras = {}
     for line, text in read_lines(path):
+        if is_comment(text):
+            continue
         number, model, *rest = [*text.split(), ""][: max(len(text.split()), 2)]
         focals = 1 if model in _ONE_FOCAL else 2
         key, *values = numbers([number, *rest], path, line)
@@ -165,7 +167,7 @@ def read_transforms(path: Path, size: Size) -> Poses:
 
 def read_intrinsics(path: Path, size: Size) -> np.ndarray:
     """A 3×3 matrix, or `fx fy cx cy`, in pixels of a frame of `size`; normalised."""
-    values = table(path, 3, 4, 9).flatten()
+    values = table(path, 3, 4, 9, names=("fx", "fy", "cx", "cy")).flatten()
     if len(values) == 9 and not values[[3, 6, 7]].any() and values[8] == 1:
         values = values[[0, 4, 2, 5]]
     if len(values) != 4 or values[:2].min() <= 0:

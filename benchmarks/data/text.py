@@ -16,15 +16,20 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def read_lines(path: Path, limit: int = 512 * 2**20) -> Iterator[tuple[int, str]]:
-    """The numbers and text of the lines that are neither blank nor # comments."""
+    """The numbers and text of the lines that are not blank."""
     content = read_bytes(path, limit)
     # Only a comment or an image's name can hold more than ASCII, and a number with U+FFFD in it is refused.
     text = content.decode(json.detect_encoding(content), errors="replace")
     for number, line in enumerate(re.finditer(r"([^\r\n]*)(\r\n?|\n|$)", text), 1):
         if number > 8 * MAX_FRAMES:
             raise MemopsError(f"{path}: is over the limit of {8 * MAX_FRAMES} lines")
-        if (stripped := line[1].strip()) and not stripped.lstrip('"').startswith("#"):
+        if stripped := line[1].strip():
             yield number, stripped
+
+
+def is_comment(text: str) -> bool:
+    """A spreadsheet's #N/A or #DIV/0! in the first cell is a bad number, and no comment."""
+    return bool(re.match(r'"?#(?!N/A\b|[A-Z/0]+[!?][,;\t])', text))
 
 
 def numbers(fields: Sequence[str], path: Path, line: int) -> list[float]:
@@ -42,18 +47,42 @@ def _fields(text: str) -> list[str]:
     return re.split(r"\s*,\s*", text) if text else []
 
 
-def table(path: Path, *widths: int) -> np.ndarray:
-    """Rows of one of these widths. A first line that holds no number is a header."""
+def _columns(header: list[str], names: Sequence[str], path: Path) -> list[int] | None:
+    """Where a header has each of `names`, or None if it does not have them all."""
+    titles = [title.lower() for title in header]
+    found = [next((i for i, title in enumerate(titles) if title in name.split("|")), -1) for name in names]
+    if names and -1 not in found:
+        return found
+    if len(header) == len(names) and any(place not in (-1, usual) for usual, place in enumerate(found)):
+        expected = " ".join(name.partition("|")[0] for name in names)
+        raise MemopsError(f"{path}: its header has another order than '{expected}'. Give the columns those names.")
+    return None
+
+
+def table(path: Path, *widths: int, names: Sequence[str] = ()) -> np.ndarray:
+    """Rows of one of these widths. A first line that holds no number, or the last comment above it, is a header.
+
+    If the header has all of `names` (each as "name|alias"), those columns are taken, wherever they are.
+    """
     rows: list[list[float]] = []
-    for count, (line, text) in enumerate(read_lines(path, 64 * 2**20)):
+    header: list[str] = []
+    headed, columns = False, None
+    for line, text in read_lines(path, 64 * 2**20):
         if len(text) > 4096:
             raise MemopsError(f"{path}, line {line}: is over the limit of 4096 characters")
-        fields = _fields(text)
-        if not fields or (count == 0 and not any(map(_NUMBER.fullmatch, fields))):
+        fields = _fields(text.lstrip('"# ') if is_comment(text) else text)
+        if is_comment(text) or not fields:
+            header = header if headed or not fields else fields
             continue
-        if len(fields) not in (expected := [len(rows[0])] if rows else widths):
+        if not headed and not any(map(_NUMBER.fullmatch, fields)):
+            header, headed = fields, True
+            continue
+        if not rows and len(header) == len(fields):
+            columns = _columns(header, names, path)
+        if len(fields) not in (expected := [len(header)] if columns else [len(rows[0])] if rows else widths):
             raise MemopsError(f"{path}, line {line}: has {len(fields)} fields, not {' or '.join(map(str, expected))}")
-        rows.append(numbers(fields, path, line))
+        rows.append(numbers([fields[i] for i in columns] if columns else fields, path, line))
+        headed = True
     if not rows:
         raise MemopsError(f"{path}: has no rows of numbers")
     return np.array(rows)

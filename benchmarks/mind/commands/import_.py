@@ -13,7 +13,7 @@ from memops import Cameras, MemopsError
 from memops.interfaces import Size
 
 from ...data import images, layout, poses, video
-from ...data.records import lens, load_clip, write_records
+from ...data.records import KEYS, lens, load_clip, write_records
 from ...data.text import table
 from .. import agreement
 from ..progress import say
@@ -58,7 +58,7 @@ def _intrinsics(args: Namespace, found: poses.Poses, size: Size) -> np.ndarray:
 
 
 def _actions(path: Path | None, count: int) -> torch.Tensor:
-    codes = table(path, 4) if path else np.zeros((count, 4))
+    codes = table(path, 4, names=KEYS) if path else np.zeros((count, 4))
     if len(codes) != count:
         raise MemopsError(f"{path}: has {len(codes)} rows, and there are {count} poses")
     if (wrong := ~np.isin(codes, (0, 1, 2)).all(1)).any():
