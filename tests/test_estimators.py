@@ -22,18 +22,20 @@ def rotation_errors(clips):
             found = estimator(shown, clip.cameras.intrinsics[0, 0]).cameras.c2w[0].numpy()
             totals[i] += relative_pose_errors(found, true).rotation.sum()
         turn += np.degrees(steps(true)[0].magnitude()).sum()
+    print(f"true, frozen and reversed: {(totals / turn).round(3)} of the true turn")
     return totals / turn
 
 
 def test_the_direct_estimator_on_the_built_in_world():
     true, frozen, backwards = rotation_errors(
-        make_clip(WorldConfig(), "1st", "mem_test", n, (48, 64)) for n in range(3)
+        make_clip(WorldConfig(), "1st", "mem_test", n, (48, 64)) for n in range(8)
     )
     assert true < 0.1 and frozen == pytest.approx(1, abs=0.01) and backwards > 1
 
 
 def test_the_direct_estimator_on_freedoom():
-    folders = sorted(shared("data/freedoom/1st_data/test/mem_test").iterdir())[:2]
+    """It misses the aim of a tenth of the turn here, but still tells the true video from the others."""
+    folders = sorted(shared("data/freedoom/1st_data/test/mem_test").iterdir())
     true, frozen, backwards = rotation_errors(load_clip(folder, "1st") for folder in folders)
     assert true < 0.5 * min(frozen, backwards)
 
