@@ -32,13 +32,15 @@ def show(tables: Sequence[Table]) -> None:
         console.width = 200
     for table in tables:
         grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        grid.add_column("", overflow="fold")
-        for column in table.columns:
+        grid.add_column("", overflow="fold", min_width=17)
+        columns = [column for column in table.columns if column != GAP or console.width >= 120]
+        for column in columns:
             grid.add_column(Text(column), justify="right", overflow="fold")
         for line in table.lines:
             cells = [
                 Text(f"{cell.text} {cell.span * (column == GAP)}".strip(), "bold" * cell.best)
                 for column, cell in zip(table.columns, table.cells(line))
+                if column in columns
             ]
             grid.add_row(Text(_line(line.name)), *cells, style="dim" * line.control)
         console.print(

@@ -146,7 +146,8 @@ class Sweep(MemoryOperator):
         index, distance = self._choose(bank, bank.cameras.relative_to(origin), target.relative_to(origin))
 
         views = bank.take(index.flatten(1))
-        found, inside = self._sweep(views.latents, _regrouped(views.cameras, count), _regrouped(target, count))
+        with torch.autocast("cuda" if self.depth_prior.is_cuda else "cpu", enabled=False):  # rays need float32
+            found, inside = self._sweep(views.latents, _regrouped(views.cameras, count), _regrouped(target, count))
         guess, doubt = self._blend(found, inside, distance.flatten(0, 1))
 
         values = embed.patches(guess.unflatten(0, (-1, count)))
