@@ -30,12 +30,13 @@ def show(tables: Sequence[Table]) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
+    wide = console.width >= 120
     for table in tables:
         grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        grid.add_column("", overflow="fold", min_width=17)
-        columns = [column for column in table.columns if column != GAP or console.width >= 120]
+        grid.add_column("", overflow="fold")
+        columns = [column for column in table.columns if wide or column != GAP]
         for column in columns:
-            grid.add_column(Text(column), justify="right", overflow="fold")
+            grid.add_column(Text(column), justify="right", overflow="fold", max_width=None if wide else 10)
         for line in table.lines:
             cells = [
                 Text(f"{cell.text} {cell.span * (column == GAP)}".strip(), "bold" * cell.best)
