@@ -78,6 +78,7 @@ def test_the_manual_names_all_that_is_public_and_its_links_lead_somewhere():
     assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", manual)] == []
     for path in PAGES.values():
         for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text(encoding="utf-8")):
-            assert (linked := path.parent / (target or path.name)).exists()
+            linked = path.parent / (target or path.name)
+            assert linked.exists()
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]

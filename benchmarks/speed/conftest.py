@@ -37,7 +37,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     terminalreporter.section("time as a multiple of ours, on one core")
     for group, times in _times.items():
         if ours := times.get("ours"):
-            ratios = ", ".join(f"{name} {time / ours:.2f}×" for name, time in times.items() if name != "ours")
-            terminalreporter.line(f"{group}: {ratios} (ours: {1e3 * ours:.1f} ms)")
+            ratios = [f"{name} {time / ours:.2f}×" for name, time in times.items() if name != "ours"]
+            terminalreporter.line(f"{group}: " + ", ".join([f"ours {1e3 * ours:.1f} ms", *ratios]))
     for line in _figures:
         terminalreporter.line(line)

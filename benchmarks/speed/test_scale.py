@@ -31,7 +31,7 @@ def _clips(root: Path, count: int, frames: int, size: tuple[int, int] = (180, 32
 
 def _run(root: Path, kilobytes: int | str = "unlimited") -> tuple[int, float]:
     """The exit status, and the peak memory in GB."""
-    words = ["--data", root, "--out", root / "out", "--memory", "sweep", "--steps", "5", "--metrics", "mse,psnr,ssim"]
+    words = [f"--data={root}", f"--out={root / 'out'}", "--memory=sweep", "--steps=5", "--metrics=mse,psnr,ssim"]
     capped = ["sh", "-c", f'ulimit -v {kilobytes} && exec "$@"', "sh"]
     with (root / "log").open("w") as log:
         process = subprocess.Popen([*capped, sys.executable, "-m", "benchmarks.mind", *words], stderr=log)
