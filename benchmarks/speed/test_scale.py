@@ -1,5 +1,6 @@
 """Whole commands on more clips, longer clips and oversized input. They need Linux."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -8,14 +9,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import pytest
 import torch
 
 from benchmarks.data import video
 from benchmarks.data.records import write_records
 from benchmarks.speed.workloads import walk
 
-Timed = Callable[..., Any]
+Race = Callable[..., list[Any]]
 _FOUR_GB = 4 * 2**20
 
 
@@ -39,19 +39,19 @@ def _run(root: Path, kilobytes: int | str = "unlimited") -> tuple[int, float]:
     return os.waitstatus_to_exitcode(status), usage.ru_maxrss / 1e6
 
 
-@pytest.mark.parametrize(
-    ("way", "count", "frames"), [("ours", 2, 200), ("10 times the clips", 20, 200), ("10 times the length", 2, 2000)]
-)
-def test_more_data(
-    timed: Timed, figure: Callable[[str], None], tmp_path: Path, way: str, count: int, frames: int
-) -> None:
-    _clips(tmp_path, count, frames)
-    status, peak = timed("a run on 2 + 2 clips of 200 frames", way, lambda: _run(tmp_path), 1, 0)
-    figure(f"{count} + {count} clips of {frames} frames: a peak of {peak:.2f} GB")
-    assert status == 0
+def test_more_data(race: Race, figure: Callable[[str], None], tmp_path: Path) -> None:
+    sizes = {"2 + 2 clips of 200 frames": (2, 200), "10 times the clips": (20, 200), "10 times the length": (2, 2000)}
+    for name, size in sizes.items():
+        _clips(tmp_path / name, *size)
+    first, *others = sizes
+    runs = {name: functools.partial(_run, tmp_path / name) for name in sizes}
+    found = race(f"a run on {first}", runs[first], {name: runs[name] for name in others}, 1, 0)
+    for name, (status, peak) in zip(sizes, found):
+        figure(f"{name}: a peak of {peak:.2f} GB")
+        assert status == 0
 
 
-def test_oversized_input(timed: Timed, tmp_path: Path) -> None:
+def test_oversized_input(race: Race, tmp_path: Path) -> None:
     """8 GB of JSON, JSON nested a million deep, a video of 100 GB, and one 8,200 pixels wide, all at once."""
     _clips(tmp_path, 2, 4)
     train, test = tmp_path / "1st_data/train", tmp_path / "1st_data/test/mem_test"
@@ -59,5 +59,5 @@ def test_oversized_input(timed: Timed, tmp_path: Path) -> None:
     (train / "2/action.json").write_text("[" * 10**6)
     os.truncate(test / "1/video.mp4", 100 * 2**30)
     video.write(test / "3/video.mp4", [torch.zeros(16, 8200, 3, dtype=torch.uint8)], Fraction(24))
-    status, _ = timed("refusing oversized input under a 4 GB cap", "ours", lambda: _run(tmp_path, _FOUR_GB), 3, 0)
+    [(status, _)] = race("refusing oversized input under a 4 GB cap", lambda: _run(tmp_path, _FOUR_GB), {}, 5)
     assert status == 2 and (tmp_path / "log").read_text().count("limit of") == 4
