@@ -65,6 +65,9 @@ PRESETS: dict[str, Tree] = {
     },
 }
 
+FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}
+"""What the `cpu` presets change in `train` for `--data`, whose clips are fewer and longer than the built-in ones."""
+
 ABLATIONS = {
     "geometry": ("gim", "gim:objective=none", "gim:objective=geometry-forcing"),
     "pruning": ("gim", "gim:pruning=uniform", "gim:pruning=fps"),

@@ -18,7 +18,7 @@ from . import dataset, overrides, rows, teaching
 from .dataset import Dataset
 from .faults import Faults
 from .models import Checkpoint
-from .presets import ABLATIONS, DEFAULT_MEMORY
+from .presets import ABLATIONS, DEFAULT_MEMORY, FOOTAGE
 from .rows import Row
 from .settings import DataConfig, Settings, essence, resolve
 
@@ -63,8 +63,9 @@ def read(args: Namespace) -> Request:
         checkpoint = Checkpoint.find(args, perspective) if args.checkpoint else None
         preset = args.preset or (checkpoint.preset if checkpoint else "cpu")
         settings = resolve(preset, changes, checkpoint.config if checkpoint else None)
-        if args.data and settings.model.codec.name == "thumbnail" and "recolour" not in changes.get("train", {}):
-            settings = attrs.evolve(settings, train=attrs.evolve(settings.train, recolour=True))
+        if args.data and settings.model.codec.name == "thumbnail":
+            aids = {key: value for key, value in FOOTAGE.items() if key not in changes.get("train", {})}
+            settings = attrs.evolve(settings, train=attrs.evolve(settings.train, **aids))
         trained = checkpoint.config.memory if checkpoint else None
         texts = [*args.memory, *(text for name in args.ablation for text in ABLATIONS[name])]
         planned = rows.plan(texts or [trained.name if trained else DEFAULT_MEMORY], args.seed, settings, trained)

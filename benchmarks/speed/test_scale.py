@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -60,4 +61,5 @@ def test_oversized_input(race: Race, tmp_path: Path) -> None:
     os.truncate(test / "1/video.mp4", 100 * 2**30)
     video.write(test / "3/video.mp4", [torch.zeros(16, 8200, 3, dtype=torch.uint8)], Fraction(24))
     [(status, _)] = race("refusing oversized input under a 4 GB cap", lambda: _run(tmp_path, _FOUR_GB), {}, 5)
+    shutil.rmtree(tmp_path / "1st_data")  # the files are sparse, and a backup might not keep them so
     assert status == 2 and (tmp_path / "log").read_text().count("limit of") == 4

@@ -22,6 +22,7 @@ class TrainConfig:
     text_dropout: float = between(0.1, 0, 1)
     replay: float = between(0.0, 0, 1)
     recolour: bool = False
+    drift: float = between(0.0, 0)
     bfloat16: bool = True
     recompute: bool = True
     parallel: Literal["ddp", "fsdp"] = "ddp"

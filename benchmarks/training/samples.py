@@ -61,6 +61,8 @@ class Samples:
         }
         if self.config.recolour:
             history, target = _recoloured(rng, history, target)
+        if self.config.drift:
+            history = _drifted(rng, history, self.config.drift)
         if item.text is not None:
             sample["text"] = item.text[:][None] * (not blank)
         if item.features is not None:
@@ -92,3 +94,18 @@ def _recoloured(rng: np.random.Generator, *parts: Frames) -> list[Frames]:
     shift = torch.tensor(rng.normal(0, 0.2) + rng.normal(0, 0.1, (3, 1, 1)), dtype=torch.float32)
     centre = parts[0].latents.mean()
     return [attrs.evolve(part, latents=(part.latents[:, :, order] - centre) * gain + centre + shift) for part in parts]
+
+
+def _drifted(rng: np.random.Generator, history: Frames, strength: float) -> Frames:
+    """Usually, pass the newest frames off as generated, and add to them one error that grows with time.
+
+    A model that has only seen true history copies its own errors, and over hundreds of chunks they take over.
+    """
+    count = int(rng.integers(len(history))) if rng.random() < 0.75 else 0
+    if not count:
+        return history
+    growth = (torch.arange(count + 1 - len(history), count + 1).clamp_min(0) / count).sqrt() * rng.random()
+    shape = history.latents.shape[2:]
+    pattern, tint = (rng.standard_normal(size, dtype=np.float32) for size in (shape, (shape[0], 1, 1)))
+    error = strength * growth.view(-1, 1, 1, 1) * torch.from_numpy(pattern + tint)
+    return attrs.evolve(history, latents=history.latents + error, observed=(growth == 0)[None])
