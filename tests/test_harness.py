@@ -107,6 +107,18 @@ def test_generate_makes_the_video_of_a_full_run(exported, tmp_path):
     assert (tmp_path / "one.mp4").read_bytes() == (row / "1st_data/mem_test" / clip.name / "video.mp4").read_bytes()
 
 
+def test_on_footage_only_the_newest_history_drifts(exported, tmp_path, monkeypatch):
+    batches, forward = [], Learner.forward
+    monkeypatch.setattr(Learner, "forward", lambda self, batch: batches.append(batch) or forward(self, batch))
+    for name, change in (("drifting", []), ("clean", sets(train__drift=0))):
+        assert mind("--memory", "recent", "--data", exported, *QUICK, *change, "--out", tmp_path / name) == 0
+    for drifting, clean in zip(batches[:2], batches[2:], strict=True):
+        assert torch.equal(drifting.target.latents, clean.target.latents) and clean.history.observed.all()
+        error = (drifting.history.latents - clean.history.latents).flatten(2).norm(dim=2)
+        assert torch.equal(error == 0, drifting.history.observed) and (error.diff() >= 0).all()
+        assert error[:, -1].any() and not error[:, 0].any()
+
+
 def test_a_training_step_decodes_no_video(exported, tmp_path, monkeypatch):
     from benchmarks.mind import experiment
 
