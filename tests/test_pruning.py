@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import pdist, squareform
 
+from benchmarks.speed import baseline
 from memops import Cameras, MemopsError, prune
-from memops.pruning import greedy
 from memops.pruning.kernel import middle_distances
 
 
@@ -36,14 +36,18 @@ def brute_force(cameras, budget):
     return sorted(kept)
 
 
-@pytest.mark.parametrize("dense", [True, False])
-@settings(max_examples=10, derandomize=True, deadline=None)
+@settings(max_examples=20, derandomize=True, deadline=None)
 @given(count=st.integers(30, 60), budget=st.integers(3, 24), seed=st.integers(0, 999))
-def test_mi_picks_what_brute_force_picks(dense, count, budget, seed):
+def test_mi_picks_what_brute_force_picks(count, budget, seed):
     cameras = walk(count, seed)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(greedy, "_DENSE_UP_TO", 2048 * dense)
-        assert prune(cameras, budget)[0].tolist() == brute_force(cameras, budget)
+    assert prune(cameras, budget)[0].tolist() == brute_force(cameras, budget)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ignoring_frames_far_in_time_changes_no_pick(seed):
+    cameras = walk(500, seed)
+    c2w = cameras.c2w[0].numpy()
+    assert prune(cameras, 120, kernel="up-angle")[0].tolist() == baseline.prune(c2w[:, :3, 3], c2w[:, :3, 1], 120)
 
 
 def test_fps_picks_what_brute_force_picks():

@@ -7,7 +7,8 @@ from scipy.linalg import lapack
 
 from .kernel import JITTER, REACH, Kernel
 
-_DENSE_UP_TO = 2048
+_NEAR = 3
+"""A pick's effect falls about a hundredfold a span, and scores feel its square: past these spans, it is rounding."""
 _TIE = 1e-8
 """Scores this close are a tie, which goes to the earlier frame rather than to rounding."""
 
@@ -25,7 +26,7 @@ class Banded:
 
     Cut into spans of `REACH` time bandwidths, K is block-tridiagonal. One pass forward takes the Schur
     complements S, and the gains G_i = -S_i⁻¹ K_{i,i+1}. Then P_{i,j} = G_i P_{i+1,j} for i < j, and one pass
-    back gives the diagonal blocks, which are all that a long history stores.
+    back gives the diagonal blocks, which are all that is stored of P.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -42,35 +43,26 @@ class Banded:
             self.gains.append(-self.blocks[-1] @ coupling)
             explained = coupling.T @ self.gains[-1]
 
-        self.dense = np.empty((len(kernel),) * 2) if len(kernel) <= _DENSE_UP_TO else None
-        for i, span in reversed(list(enumerate(spans))):
-            if i + 1 < len(spans):
-                self.blocks[i] += self.gains[i] @ self.blocks[i + 1] @ self.gains[i].T
-            if self.dense is not None:  # only the upper block triangle is filled
-                self.dense[span, span] = self.blocks[i]
-                if i + 1 < len(spans):
-                    below = self.dense[spans[i + 1], span.stop :]
-                    np.matmul(self.gains[i], below, out=self.dense[span, span.stop :])
+        for i in reversed(range(len(spans) - 1)):
+            self.blocks[i] += self.gains[i] @ self.blocks[i + 1] @ self.gains[i].T
         self.inverse_diagonal = np.concatenate([block.diagonal() for block in self.blocks])
 
-    def column(self, h: int) -> np.ndarray:
-        band, column = self.bands[self.span_of[h]], np.zeros(len(self.kernel))
-        column[band] = self.kernel.block(slice(h, h + 1), band)[0]
-        column[h] += JITTER
-        return column
-
-    def inverse_column(self, h: int) -> np.ndarray:
-        j = self.span_of[h]
-        start = self.spans[j].start
-        if self.dense is not None:
-            return np.concatenate([self.dense[:start, h], self.dense[h, start:]])
-        parts, carry = [self.blocks[j][h - start]], self.gains[j][h - start]
-        for gain in reversed(self.gains[:j]):
+    def columns(self, h: int) -> tuple[slice, np.ndarray, np.ndarray]:
+        """The frames near h, and column h of K and of P at those frames."""
+        j = int(self.span_of[h])
+        first, last = max(j - _NEAR, 0), min(j + _NEAR, len(self.spans) - 1)
+        parts, carry = [self.blocks[j][h - self.spans[j].start]], self.gains[j][h - self.spans[j].start]
+        for gain in reversed(self.gains[first:j]):
             parts.insert(0, gain @ parts[0])
-        for block, gain in zip(self.blocks[j + 1 :], self.gains[j + 1 :]):
-            parts.append(carry @ block)
-            carry = carry @ gain
-        return np.concatenate(parts)
+        for i in range(j + 1, last + 1):
+            parts.append(carry @ self.blocks[i])
+            if i < last:
+                carry = carry @ self.gains[i]
+        near, band = slice(self.spans[first].start, self.spans[last].stop), self.bands[j]
+        column = np.zeros(near.stop - near.start)
+        column[band.start - near.start : band.stop - near.start] = self.kernel.block(slice(h, h + 1), band)[0]
+        column[h - near.start] += JITTER
+        return near, column, np.concatenate(parts)
 
 
 class Elimination:
@@ -78,13 +70,13 @@ class Elimination:
 
     def __init__(self, diagonal: np.ndarray, most: int) -> None:
         self.diagonal, self.count = diagonal, 0
-        self.rows, self.pivots = np.empty((most, len(diagonal))), np.empty(most)
+        self.rows, self.pivots = np.zeros((most, len(diagonal))), np.empty(most)
 
-    def eliminate(self, h: int, column: np.ndarray) -> None:
-        done, row = self.rows[: self.count], self.rows[self.count]
-        np.subtract(column, (done[:, h] / self.pivots[: self.count]) @ done, out=row)
-        self.pivots[self.count] = row[h]
-        self.diagonal -= row * row / row[h]
+    def eliminate(self, h: int, near: slice, column: np.ndarray) -> None:
+        done, row = self.rows[: self.count], self.rows[self.count, near]
+        np.subtract(column, (done[:, h] / self.pivots[: self.count]) @ done[:, near], out=row)
+        self.pivots[self.count] = pivot = row[h - near.start]
+        self.diagonal[near] -= row * row / pivot
         self.count += 1
 
 
@@ -104,8 +96,9 @@ def most_informative(kernel: Kernel, budget: int) -> list[int]:
     free, picks = np.ones(len(kernel)), [0, len(kernel) - 1]
     for step in range(budget - 1):
         h = picks[step]
-        variance.eliminate(h, matrix.column(h))
-        precision.eliminate(h, matrix.inverse_column(h))
+        near, column, inverse_column = matrix.columns(h)
+        variance.eliminate(h, near, column)
+        precision.eliminate(h, near, inverse_column)
         free[h] = 0
         if step:
             picks.append(_best(np.maximum(variance.diagonal, 1e-12) * np.maximum(precision.diagonal, 1e-12) * free))
