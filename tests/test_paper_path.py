@@ -34,11 +34,13 @@ def test_the_paper_preset_trains_and_rolls_out_and_case_1(pipeline, tiny_vggt, d
     small += sets(**{f"teacher__{key}": value for key, value in tiny_vggt.items()})
     words = ["--preset", "paper", "--base", pipeline, "--data", data, "--steps", 2, "--metrics", "psnr", *small]
     assert mind(*words, "--out", out) == 0
-    row, made = rows(out)["gim"], out / "rows/gim/seed-0/1st_data/mem_test/a/video.mp4"
+    row = rows(out)["gim [keep=3]"]
+    folder = out / row["folder"]
+    made = folder / "1st_data/mem_test/a/video.mp4"
     assert row["teacher"] == "vggt" and "geometry" in row["curve"][0] and row["tests"]["mirror_test"]["clips"]
     assert video.probe(made).frames == row["clips"][0]["frames"] == 21
 
-    checkpoint = out / "rows/gim/seed-0/checkpoint"
+    checkpoint = folder / "checkpoint"
     stored = load_file(checkpoint / "backbone.safetensors")
     assert ("proj_out.weight" in stored) != bool(lora) and stored["blocks.0.camera_proj.weight"].any()
     assert any("lora_B" in name and tensor.any() for name, tensor in stored.items()) == bool(lora)
@@ -60,7 +62,7 @@ def test_the_paper_preset_trains_and_rolls_out_and_case_1(pipeline, tiny_vggt, d
 
         monkeypatch.setattr(loop, "_gradients", guarded)
         monkeypatch.setattr("transformers.UMT5EncoderModel.from_pretrained", None)
-        assert mind(*words, "--out", out, "--memory", "recent") == 0
+        assert mind(*words, "--out", out, "--memory", "gim,recent") == 0
 
 
 class Numbers:
