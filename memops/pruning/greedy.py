@@ -33,12 +33,12 @@ class Banded:
         cuts = np.unique(kernel.times // REACH, return_index=True)[1].tolist()
         self.spans = spans = [slice(a, b) for a, b in pairwise([*cuts, len(kernel)])]
         self.span_of = np.repeat(np.arange(len(spans)), np.diff([*cuts, len(kernel)]))
-        self.bands = [slice(a.start, b.stop) for a, b in zip([spans[0], *spans], [*spans[1:], spans[-1]])]
-        self.kernel, self.gains, self.blocks = kernel, [], []
+        self.strips, self.gains, self.blocks = [], [], []
         explained: np.ndarray | float = 0.0
-        for span, band in zip(spans, self.bands):
+        for span, after in zip(spans, [*spans[1:], spans[-1]]):
             size = span.stop - span.start
-            own, coupling = np.hsplit(kernel.block(span, slice(span.start, band.stop)), [size])
+            self.strips.append(kernel.block(span, slice(span.start, after.stop)))  # K_{i,i} and K_{i,i+1}
+            own, coupling = self.strips[-1][:, :size], self.strips[-1][:, size:]
             self.blocks.append(_invert(own + JITTER * np.eye(size) + explained))
             self.gains.append(-self.blocks[-1] @ coupling)
             explained = coupling.T @ self.gains[-1]
@@ -50,17 +50,19 @@ class Banded:
     def columns(self, h: int) -> tuple[slice, np.ndarray, np.ndarray]:
         """The frames near h, and column h of K and of P at those frames."""
         j = int(self.span_of[h])
-        first, last = max(j - _NEAR, 0), min(j + _NEAR, len(self.spans) - 1)
-        parts, carry = [self.blocks[j][h - self.spans[j].start]], self.gains[j][h - self.spans[j].start]
+        first, last, start = max(j - _NEAR, 0), min(j + _NEAR, len(self.spans) - 1), self.spans[j].start
+        parts, carry = [self.blocks[j][h - start]], self.gains[j][h - start]
         for gain in reversed(self.gains[first:j]):
-            parts.insert(0, gain @ parts[0])
+            parts.insert(0, gain.dot(parts[0]))
         for i in range(j + 1, last + 1):
-            parts.append(carry @ self.blocks[i])
-            if i < last:
-                carry = carry @ self.gains[i]
-        near, band = slice(self.spans[first].start, self.spans[last].stop), self.bands[j]
-        column = np.zeros(near.stop - near.start)
-        column[band.start - near.start : band.stop - near.start] = self.kernel.block(slice(h, h + 1), band)[0]
+            parts.append(carry.dot(self.blocks[i]))
+            carry = carry.dot(self.gains[i]) if i < last else carry
+        near = slice(self.spans[first].start, self.spans[last].stop)
+        column, middle, row = np.zeros(near.stop - near.start), start - near.start, self.strips[j][h - start]
+        column[middle : middle + len(row)] = row
+        if j:
+            before = self.strips[j - 1][:, h - self.spans[j - 1].start]
+            column[middle - len(before) : middle] = before
         column[h - near.start] += JITTER
         return near, column, np.concatenate(parts)
 
