@@ -30,8 +30,10 @@ def _baseline_picks(count: int) -> Callable[[], list[int]]:
 def test_pruning(race: Race) -> None:
     cameras = walk(1088)
     rivals = {"baseline": _baseline_picks(1088), "ours with the chord kernel": lambda: prune(cameras, 200)}
-    ours, theirs, _ = race("pruning 1,088 latents to 200", lambda: prune(cameras, 200, kernel="up-angle"), rivals, 9)
+    title = "pruning 1,088 latents to 200"
+    ours, theirs, chord = race(title, lambda: prune(cameras, 200, kernel="up-angle"), rivals, 9)
     assert ours[0].tolist() == theirs
+    assert ours.unique().numel() == chord.unique().numel() == 200
 
 
 def test_pruning_a_long_history(race: Race, figure: Callable[[str], None]) -> None:
