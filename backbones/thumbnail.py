@@ -22,6 +22,7 @@ class Thumbnail(Codec):
     """Each frame's latent is a small copy of it. There are no weights to train or download."""
 
     Config = ThumbnailConfig
+    latents_are_images = True
 
     def __init__(self, config: ThumbnailConfig, *, size: Size, base: str | None = None) -> None:
         super().__init__(config, size=size, base=base)

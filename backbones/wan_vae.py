@@ -48,6 +48,10 @@ class WanVae(Codec):
             raise MemopsError(f"{self.base}: its VAE has {vae.config.z_dim} channels. Use a Wan2.1 pipeline.")
         return vae
 
+    def stored(self) -> dict[str, Tensor]:
+        """Nothing: the weights stay in the pretrained pipeline that `base` names."""
+        return {}
+
     def _statistics(self) -> tuple[Tensor, Tensor]:
         config = self._loaded.config
         return torch.tensor(config.latents_mean).view(-1, 1, 1), torch.tensor(config.latents_std).view(-1, 1, 1)

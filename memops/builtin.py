@@ -2,27 +2,13 @@
 
 from .objectives.geometry import Geometry
 from .objectives.geometry_forcing import GeometryForcing
-from .operators.context_as_memory import ContextAsMemory
-from .operators.framepack import FramePack
-from .operators.gim import Gim
-from .operators.recent import Recent
-from .operators.ssm import Ssm
-from .operators.sweep import Sweep
-from .operators.uniform import Uniform
+from .operators import MEMORIES
 from .registry import Lazy, hookimpl
 
 
 @hookimpl
 def memops_operators() -> dict[str, type]:
-    return {
-        "gim": Gim,
-        "context-as-memory": ContextAsMemory,
-        "framepack": FramePack,
-        "ssm": Ssm,
-        "sweep": Sweep,
-        "uniform": Uniform,
-        "recent": Recent,
-    }
+    return MEMORIES
 
 
 @hookimpl
@@ -54,7 +40,7 @@ def memops_codecs() -> dict[str, Lazy]:
 @hookimpl
 def memops_estimators() -> dict[str, Lazy]:
     return {
-        "direct": Lazy("benchmarks.estimators.direct", "Direct"),
-        "vipe": Lazy("benchmarks.estimators.external", "Vipe"),
-        "depth-anything-3": Lazy("benchmarks.estimators.external", "DepthAnything3"),
+        "direct": Lazy("benchmarks.evaluation.estimators.direct", "Direct"),
+        "vipe": Lazy("benchmarks.evaluation.estimators.external", "Vipe"),
+        "depth-anything-3": Lazy("benchmarks.evaluation.estimators.external", "DepthAnything3"),
     }

@@ -1,14 +1,15 @@
-"""The classes that plugins derive from. Each names its frozen attrs config as `Config`."""
+"""The classes that plugins derive from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
 
 import attrs
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
-from .config import NoSettings
+from .component import Component
 from .errors import MemopsError
 from .storage import load_strictly
 from .values import Cameras, Frames, Index, Tokens
@@ -27,16 +28,17 @@ class Embed(Protocol):
         """Features [B, T, h or 1, w or 1, 12] relative to `origin`, one camera a batch item."""
 
 
-class MemoryOperator(nn.Module, ABC):
+class MemoryOperator(Component, nn.Module, ABC):
     """Turns a history of any length into at most `budget` tokens.
 
     The state is a tree of tensors and value types that lives outside the module. It starts as None, and
     neither method may change it in place.
     """
 
-    Config: ClassVar[type] = NoSettings
     objectives: ClassVar[tuple[str, ...]] = ()
     """The training-only losses that this memory has by default."""
+    needs_depth: ClassVar[bool] = False
+    """Whether observed frames must come with `depth`. Other memories are never given it."""
 
     def __init__(self, config: Any, *, width: int, latent_shape: LatentShape, budget: int) -> None:
         super().__init__()
@@ -52,6 +54,17 @@ class MemoryOperator(nn.Module, ABC):
     @abstractmethod
     def read(self, state: Any, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         """At most `budget` tokens for generating what the `target` cameras see."""
+
+    def losses(self, state: Any, history: Frames, embed: Embed) -> Mapping[str, Tensor]:
+        """The memory's own weighted training losses by name, each a scalar. `state` is what `history` wrote."""
+        return {}
+
+    def sources(self, state: Any, target: Cameras, tokens: Tokens) -> Tensor | None:
+        """Indices [B, K] of the history frames that `tokens`, read for `target`, drew on; -1 is padding.
+
+        By default they are those in `tokens.source`. None says that the memory cannot name them.
+        """
+        return tokens.source
 
     def grid(self, embed: Embed) -> tuple[int, int, int]:
         """The budget as whole frames of tokens: (frames, rows, columns)."""
@@ -82,10 +95,9 @@ class Chunk:
     """The time position of the first target: the memory's budget in frames."""
 
 
-class Backbone(nn.Module, ABC):
+class Backbone(Component, nn.Module, ABC):
     """A flow-matching denoiser that attends to memory tokens. It is its own `Embed`."""
 
-    Config: ClassVar[type] = NoSettings
     width: int
 
     def __init__(self, config: Any, *, latent_shape: LatentShape, base: str | None = None) -> None:
@@ -138,21 +150,54 @@ class Backbone(nn.Module, ABC):
         """
 
 
-class Codec(ABC):
+class Codec(Component, ABC):
     """Streams between uint8 frames [H, W, 3] and normalised latents [C, h, w].
 
     The first latent covers one frame, and each later one `stride` frames.
     """
 
-    Config: ClassVar[type] = NoSettings
     stride: ClassVar[int] = 1
     lead_in: ClassVar[int] = 1
     """How many earlier latents the decoder should see before those to show."""
+    latents_are_images: ClassVar[bool] = False
+    """Whether a latent's three channels are colours, so that training may recolour them."""
+    needs_fitting: ClassVar[bool] = False
+    """Whether `fit` must run before anything is encoded."""
     latent_shape: LatentShape
 
     def __init__(self, config: Any, *, size: Size, base: str | None = None) -> None:
         self.config, self.size, self.base = config, size, base
         self.device = torch.device("cpu")
+
+    def fit(self, videos: Sequence[Callable[[], Iterable[Tensor]]]) -> None:
+        """Learn from the training clips, each a function that gives its frames. Afterwards `stored` is cached."""
+        return None
+
+    def stored(self) -> dict[str, Tensor]:
+        """The weights that a checkpoint holds. By default, those of every module and tensor that the codec has."""
+        weights = {}
+        for name, part in self._weighted_parts().items():
+            if isinstance(part, Tensor):
+                weights[name] = part
+            else:
+                weights |= part.state_dict(prefix=f"{name}.")
+        return weights
+
+    def restore(self, weights: Mapping[str, Tensor], where: object) -> None:
+        """Take back the weights that `stored` gave. `where` names their origin in errors."""
+        holder = nn.Module()
+        for name, part in self._weighted_parts().items():
+            if isinstance(part, Tensor):
+                holder.register_buffer(name, part.data)
+            else:
+                holder.add_module(name, part)
+        load_strictly(holder, weights, where)
+
+    def _weighted_parts(self) -> dict[str, nn.Module | Tensor]:
+        parts = dict(vars(self))
+        if isinstance(self, nn.Module):
+            parts |= self._modules | self._parameters | self._buffers
+        return {name: part for name, part in parts.items() if isinstance(part, nn.Module | Tensor)}
 
     @abstractmethod
     def encode(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -162,10 +207,9 @@ class Codec(ABC):
     def decode(self, latents: Iterable[Tensor]) -> Iterator[Tensor]: ...
 
 
-class Teacher(nn.Module, ABC):
+class Teacher(Component, nn.Module, ABC):
     """A frozen model whose features of a frame are the target of an objective."""
 
-    Config: ClassVar[type] = NoSettings
     licence: ClassVar[str] = "not stated"
     needs_depth: ClassVar[bool] = False
     grid: Size
@@ -194,16 +238,17 @@ class Evidence:
     memory: Tokens
     origin: Cameras
     cameras: Cameras
-    features: Tensor
+    features: Tensor | None
     activations: Sequence[Tensor] = ()
 
 
-class Objective(nn.Module, ABC):
+class Objective(Component, nn.Module, ABC):
     """A training-only loss. It is never built for inference, nor saved in a checkpoint."""
 
-    Config: ClassVar[type] = NoSettings
     frames: ClassVar[Literal["history", "target"]] = "history"
     """Whose features it needs: one random history frame's, or the targets'."""
+    needs_teacher: ClassVar[bool] = True
+    """Without one, `grid` is (0, 0), `channels` is 0, and the evidence has no `features`."""
 
     def __init__(self, config: Any, *, width: int, grid: Size, channels: int) -> None:
         super().__init__()
@@ -222,10 +267,8 @@ class Estimate:
     depth: Tensor | None = None
 
 
-class Estimator(ABC):
+class Estimator(Component, ABC):
     """Recovers cameras, and perhaps depth, from video alone."""
-
-    Config: ClassVar[type] = NoSettings
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -42,7 +42,7 @@ class Learner(nn.Module):
         model, history, target = self.model, batch.history, batch.target
         backbone, sampler = model.backbone, model.config.sampler
         state = model.memory.write(None, history, backbone)
-        tokens = model._recall(state, target.cameras, torch.Generator().manual_seed(batch.read_seed))
+        tokens = model.recall(state, target.cameras, torch.Generator().manual_seed(batch.read_seed))
         first, newest = history.cameras.take([0]), history.cameras.take([-1])
         chunk = Chunk(target.cameras, target.actions, first, newest, model.config.memory_frames)
 

@@ -77,7 +77,7 @@ class WorldModel(nn.Module):
         return codec, *configure("backbone", config.backbone.name, config.backbone.config)
 
     @classmethod
-    def _initial(cls, config: ModelConfig, seed: int = 0) -> "WorldModel":
+    def initial(cls, config: ModelConfig, seed: int = 0) -> "WorldModel":
         """The model that training starts from. Its backbone does not depend on its memory."""
         codec, kind, settings = cls._parts(config)
         with seeds.seeded(seed, "backbone"):
@@ -102,10 +102,10 @@ class WorldModel(nn.Module):
         """
         folder = hub.locate(path_or_hub_id, subfolder, revision)
         config, released = read_config(folder)
-        return cls._restored(config if base is None else attrs.evolve(config, base=str(base)), folder, released)
+        return cls.restored(config if base is None else attrs.evolve(config, base=str(base)), folder, released)
 
     @classmethod
-    def _restored(cls, config: ModelConfig, folder: Path, released: bool) -> "WorldModel":
+    def restored(cls, config: ModelConfig, folder: Path, released: bool) -> "WorldModel":
         codec, kind, settings = cls._parts(config)
         if released:
             weights, memory = release.backbone_weights(folder), folder / "memory_encoder.safetensors"
@@ -130,7 +130,7 @@ class WorldModel(nn.Module):
     def device(self) -> torch.device:
         return next(self.backbone.parameters()).device
 
-    def _recall(self, state: Any, target: Cameras, generator: torch.Generator) -> Tokens:
+    def recall(self, state: Any, target: Cameras, generator: torch.Generator) -> Tokens:
         tokens = self.memory.read(state, target, self.backbone, generator)
         return check_tokens(tokens, self.memory, len(target.c2w))
 

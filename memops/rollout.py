@@ -60,7 +60,7 @@ class Rollout:
             noise = torch.randn(shape, generator=seeds.generator(*keys, "noise"))
         frames = Frames(noise, cameras, actions, torch.zeros(cameras.times.shape, dtype=torch.bool))
         try:
-            self.tokens = model._recall(self.state, cameras, seeds.generator(*keys, "read"))
+            self.tokens = model.recall(self.state, cameras, seeds.generator(*keys, "read"))
             chunk = Chunk(cameras, actions, self._first, self._newest, model.config.memory_frames)
             frames = attrs.evolve(frames, latents=self._sample(chunk, noise.to(model.device)).cpu())
             if not frames.latents.isfinite().all():

@@ -1,11 +1,12 @@
 """What travels between a codec, a memory and a backbone. Every tensor has a batch axis."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .errors import MemopsError
 
@@ -120,12 +121,14 @@ class Frames(_Series):
     latents: [B, T, C, H, W].
     actions: [B, T, 4] codes for (ws, ad, ud, lr): 0 idle, 1 forward, left, up or left, 2 the opposite.
     observed: [B, T], false for frames that the model generated.
+    depth: [B, T, H, W] z-depth in metres at each latent cell, and 0 where it is unknown.
     """
 
     latents: Tensor
     cameras: Cameras
     actions: Tensor | None = None
     observed: Tensor = attrs.field()
+    depth: Tensor | None = None
 
     @observed.default
     def _all_observed(self) -> Tensor:
@@ -136,9 +139,23 @@ class Frames(_Series):
         _expect("Frames.observed", self.observed, *self.latents.shape[:2])
         if self.actions is not None:
             _expect("Frames.actions", self.actions, *self.latents.shape[:2], 4)
+        if self.depth is not None:
+            _expect("Frames.depth", self.depth, *self.latents.shape[:2], "h", "w")
 
     def __len__(self) -> int:
         return self.latents.shape[1]
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
+        """Join along time, or with `dim=0` along the batch. Depth is 0 in the parts that have none."""
+        known = next((part.depth for part in parts if part.depth is not None), None)
+        if known is None:
+            return super().cat(parts, dim)
+        filled = []
+        for part in parts:
+            unknown = known.new_zeros(*part.observed.shape, *known.shape[2:])
+            filled.append(attrs.evolve(part, depth=unknown) if part.depth is None else part)
+        return super().cat(filled, dim)
 
 
 @attrs.frozen(eq=False)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.data import unreal, video
-from benchmarks.data.clip import file_digest
-from benchmarks.data.records import write_records
+from benchmarks.datasets import unreal, video
+from benchmarks.datasets.clip import file_digest
+from benchmarks.datasets.records import write_records
+from benchmarks.experiment.settings import resolve
 from benchmarks.mind import cli
-from benchmarks.mind.settings import resolve
 from benchmarks.speed.workloads import walk
 from memops import Cameras, Frames, WorldModel
 from memops.config import Choice
@@ -64,7 +64,7 @@ def shared(name):
 
 def small_model(memory="gim", config=None, **backbone):
     settings = resolve("cpu", {"backbone": backbone})
-    return WorldModel._initial(settings.with_memory(Choice(memory, config or {}))).eval()
+    return WorldModel.initial(settings.with_memory(Choice(memory, config or {}))).eval()
 
 
 def random_frames(count, shape=(3, 16, 24), seed=0):

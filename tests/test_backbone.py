@@ -13,7 +13,7 @@ from backbones import wan_block
 from backbones.wan import Wan
 from backbones.wan_conditions import WanConfig
 from backbones.wan_vae import WanVae, WanVaeConfig
-from benchmarks.mind.settings import resolve
+from benchmarks.experiment.settings import resolve
 from benchmarks.speed.workloads import Size, Workload
 from memops import Cameras, Chunk, MemopsError, Rollout, Tokens, WorldModel, attention, prune
 from memops.config import Choice
@@ -68,7 +68,7 @@ def test_the_full_size_model_has_the_published_names_and_shapes_and_runs():
     train, sampler = settings.train, settings.model.sampler
     assert (train.steps, train.learning_rate, train.batch, sampler.steps) == (8000, 1e-5, 32, 50)
     with torch.device("meta"):
-        model = WorldModel._initial(attrs.evolve(settings.with_memory(Choice("gim")), base=None))
+        model = WorldModel.initial(attrs.evolve(settings.with_memory(Choice("gim")), base=None))
         stock = WanTransformer3DModel(num_attention_heads=12, attention_head_dim=128, ffn_dim=8960, num_layers=30)
     assert sum(p.numel() for p in stock.parameters()) == 1_418_996_800
     d = 1536
@@ -103,7 +103,7 @@ def codec(pipeline):
     return WanVae(WanVaeConfig(), size=(16, 32), base=str(pipeline))
 
 
-def test_case_2_latents_are_normalised_once(codec, pipeline):
+def test_latents_are_normalised_once(codec, pipeline):
     vae = AutoencoderKLWan.from_pretrained(pipeline / "vae")
     mean, std = (torch.tensor(x).view(-1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
     torch.testing.assert_close(codec.normalise(mean + std), torch.ones(16, 1, 1))
@@ -113,7 +113,7 @@ def test_case_2_latents_are_normalised_once(codec, pipeline):
     torch.testing.assert_close(torch.stack(list(codec.encode(frames))), (raw - mean) / std)
 
 
-def test_case_3_interleaved_streams_equal_one_shot_decoding(codec, pipeline):
+def test_interleaved_streams_equal_one_shot_decoding(codec, pipeline):
     vae, clips = AutoencoderKLWan.from_pretrained(pipeline / "vae"), torch.randn(2, 21, 16, 2, 4)
     streams = [codec.decode(latent for chunk in clip.split(3) for latent in chunk) for clip in clips]
     for clip, frames in zip(clips, zip(*zip(*streams))):
@@ -122,7 +122,7 @@ def test_case_3_interleaved_streams_equal_one_shot_decoding(codec, pipeline):
 
 
 @pytest.mark.parametrize(("memory", "config"), [("gim", {"keep": 1100}), ("framepack", {})])
-def test_case_4_a_rollout_passes_1024_latents(memory, config):
+def test_a_rollout_passes_1024_latents(memory, config):
     model = small_model(memory, config, layers=1, patch=8)
     rollout = Rollout(model)
     rollout.observe(random_frames(1084))
@@ -130,14 +130,14 @@ def test_case_4_a_rollout_passes_1024_latents(memory, config):
     assert len(rollout.state) == 1088 and frames[-1].latents.isfinite().all()
 
 
-def test_case_5_sizes():
+def test_a_size_that_wan_cannot_take_names_the_nearest_and_an_odd_grid_works():
     with pytest.raises(MemopsError, match="1072 or 1088"):
         WanVae(WanVaeConfig(), size=(1080, 1920))
     work = Workload(Size(width=16, layers=1, frames=1, pixels=(720, 32), keep=2, text_width=4))
     assert work.encoder().shape == (1, 45 * 2, 16)
 
 
-def test_case_8_bfloat16_leaves_timesteps_and_cameras_alone():
+def test_bfloat16_leaves_timesteps_and_cameras_alone():
     wan, cameras = small_model().backbone, walk(60)
     features, kept = wan.cameras(cameras, cameras.take([0])), prune(cameras, 9)
     projected = wan.ray_embedding(features)
@@ -184,7 +184,7 @@ def test_wan_and_the_encoder_call_xformers_in_its_documented_layout(xformers):
 
 
 @pytest.mark.parametrize("kernel", [None, lambda *_: 1 / 0], ids=["absent", "without kernels"])
-def test_case_14_without_xformers(xformers, kernel):
+def test_without_xformers_auto_uses_sdpa_and_asking_for_it_is_an_error(xformers, kernel):
     xformers(kernel)
     assert torch.equal(one_chunk("auto", "auto"), one_chunk("sdpa", "sdpa"))
     with pytest.raises(MemopsError, match="pip install xformers"):

@@ -14,10 +14,10 @@ from helpers import ENV, QUICK, ROOT, errors, mind, numbered, rows, write_clip
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.data import unreal, video
-from benchmarks.data.clip import first_frames, latent_count
-from benchmarks.data.records import load_clip
-from benchmarks.mind.generation import chunks
+from benchmarks.datasets import unreal, video
+from benchmarks.datasets.clip import first_frames, latent_count
+from benchmarks.datasets.records import load_clip
+from benchmarks.evaluation.generation import chunks
 from memops import MemopsError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -30,7 +30,7 @@ def edit(folder, change, **saving):
 
 
 @pytest.mark.parametrize("kind", ["webm", "variable rate", "rotated"])
-def test_case_6_every_frame_in_order_and_upright(kind, tmp_path):
+def test_every_frame_in_order_and_upright(kind, tmp_path):
     frames = [frame.numpy() for frame in numbered(13)]
     for frame in frames:
         frame[:8, :8] = 255
@@ -54,7 +54,7 @@ def test_case_6_every_frame_in_order_and_upright(kind, tmp_path):
         load_clip(tmp_path, "1st")
 
 
-def test_case_10_unreal_axes():
+def test_yaw_turns_right_and_pitch_looks_up_in_unreal_axes():
     poses = unreal.to_c2w(np.array([[0, 0, 0], [0, 0, 0], [100, 0, 0]]), np.array([[0, 0, 90], [0, 30, 0], [0, 0, 0]]))
     np.testing.assert_allclose(poses[:2, :3, 2], [[1, 0, 0], [0, -0.5, 0.75**0.5]], atol=1e-12)  # y points down
     np.testing.assert_allclose(poses[2, :3, 3], [0, 0, 1])
@@ -96,13 +96,13 @@ def each_record(change):
         (lambda data: data.pop("total_time"), {}),
     ],
 )
-def test_case_24_action_json_as_people_save_it(change, saving, tmp_path):
+def test_action_json_as_people_save_it(change, saving, tmp_path):
     clean = load_clip(write_clip(tmp_path, numbered(5), 2), "1st").digest
     edit(tmp_path, change, **saving)
     assert load_clip(tmp_path, "1st").digest == clean
 
 
-def test_case_25_all_faults_are_listed_before_training(tmp_path, capsys):
+def test_all_faults_are_listed_before_training(tmp_path, capsys):
     faults = {
         "frame 3: action ws is 3": lambda data: data["data"][3].update(ws=3),
         "frame 2: actor_pos.x must be a finite": lambda data: data["data"][2]["actor_pos"].update(x=float("nan")),
@@ -125,7 +125,7 @@ def test_case_25_all_faults_are_listed_before_training(tmp_path, capsys):
         assert str(train / str(i)) in line and cause in line
 
 
-def test_case_26_stray_files_odd_names_and_near_misses(exported, tmp_path, capsys):
+def test_stray_files_odd_names_and_near_misses(exported, tmp_path, capsys):
     side = shutil.copytree(exported / "3rd_data", tmp_path / "my data/3rd_data")
     clip = next(side.glob("test/mem_test/*")).rename(side / "test/mem_test/客厅 2")
     for folder in (side, side / "train", clip.parent, clip):
@@ -150,7 +150,7 @@ def test_check_draws_paths_and_warns_of_a_flipped_yaw(exported, tmp_path, capsys
 
 
 def test_too_little_disk_is_found_before_training(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("benchmarks.mind.preflight._free", lambda path: 1000)
+    monkeypatch.setattr("benchmarks.experiment.preflight._free", lambda path: 1000)
     assert mind(*QUICK, "--out", tmp_path) == 2
     assert "Free some space" in errors(capsys)[0] and not (tmp_path / "rows").exists()
 
@@ -174,7 +174,7 @@ def test_input_past_the_limits_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory as Linux reports it")
-def test_case_7_memory_for_pixels_does_not_grow_with_the_clip(tmp_path):
+def test_memory_for_pixels_does_not_grow_with_the_clip(tmp_path):
     """Holding the longer clip would take 200 MB more."""
     for count in (200, 2000):
         write_clip(tmp_path / f"{count}/1st_data/test/mem_test/a", numbered(count, (144, 256)), count - 100)

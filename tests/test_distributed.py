@@ -61,7 +61,7 @@ def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_p
     torch.testing.assert_close(weights(one), weights(alone), atol=1e-5, rtol=0)
 
 
-def test_case_21_rollouts_are_the_same_on_two_processes(alone, tmp_path):
+def test_rollouts_are_the_same_on_two_processes(alone, tmp_path):
     words = ["--checkpoint", alone / "rows/gim/seed-0/checkpoint", *QUICK, "--steps", "0"]
     torchrun("-m", "benchmarks.mind", *words, "--out", tmp_path)
     assert outcome(tmp_path)["videos"] == outcome(alone)["videos"]

@@ -9,10 +9,11 @@ import pytest
 from helpers import DATA, QUICK, ROOT, mind, numbered, shared, walk
 
 import memops
-from benchmarks.data import video
-from benchmarks.data.records import read_records
-from benchmarks.mind import cli, overrides
-from benchmarks.mind.settings import resolve
+from benchmarks.datasets import video
+from benchmarks.datasets.records import read_records
+from benchmarks.experiment import overrides
+from benchmarks.experiment.settings import resolve
+from benchmarks.mind import cli
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 

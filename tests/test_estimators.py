@@ -5,9 +5,9 @@ import pytest
 import torch
 from helpers import numbered, shared, walk
 
-from benchmarks.data.records import load_clip
-from benchmarks.metrics.poses import relative_pose_errors, steps
-from benchmarks.world.clips import WorldConfig, make_clip
+from benchmarks.datasets.records import load_clip
+from benchmarks.datasets.worlds.clips import WorldConfig, make_clip
+from benchmarks.evaluation.metrics.poses import relative_pose_errors, steps
 from memops import MemopsError
 from memops.registry import create
 

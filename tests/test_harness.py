@@ -10,8 +10,8 @@ import torch
 from helpers import QUICK, SHORT, errors, mind, results, rows, sets
 
 import memops
-from benchmarks.data import video
-from benchmarks.mind.overrides import assignment
+from benchmarks.datasets import video
+from benchmarks.experiment.overrides import assignment
 from memops.learner import Learner
 from memops.state import flatten
 
@@ -58,7 +58,7 @@ def test_a_short_run_learns_to_use_its_memory(tmp_path):
 
 def test_the_default_run_prunes_and_writes_what_it_promises(tmp_path, capsys):
     size = sets(world__train_clips=2, world__test_clips=1)
-    assert mind("--memory", "GIM", "--steps", 1, *size, "--out", tmp_path) == 0  # case 28: any case
+    assert mind("--memory", "GIM", "--steps", 1, *size, "--out", tmp_path) == 0
     found, row = results(tmp_path), rows(tmp_path)["gim"]
     assert found["format"] == 1 and "not MIND" in found["protocol"]["data"] and found["protocol"]["size"] == [48, 64]
     assert row["memory"]["config"]["keep"] < found["config"]["world"]["context"] and row["teacher"] == "oracle"
@@ -120,7 +120,7 @@ def test_on_footage_only_the_newest_history_drifts(exported, tmp_path, monkeypat
 
 
 def test_a_training_step_decodes_no_video(exported, tmp_path, monkeypatch):
-    from benchmarks.mind import experiment
+    from benchmarks.experiment import experiment
 
     def train(*arguments, real=experiment.train):
         with monkeypatch.context() as patch:
@@ -142,13 +142,13 @@ def test_a_training_step_decodes_no_video(exported, tmp_path, monkeypatch):
         (["--teacher", "dino"], "Did you mean 'dinov2'?"),
     ],
 )
-def test_case_28_a_slip_gets_a_suggestion(words, advice, tmp_path, capsys):
+def test_a_slip_gets_a_suggestion(words, advice, tmp_path, capsys):
     assert mind(*words, *SHORT, "--out", tmp_path / "out") == 2
     (line,) = errors(capsys)
     assert advice in line and not (tmp_path / "out").exists()
 
 
-def test_case_28_false_is_false():
+def test_false_is_false():
     assert assignment("x=false") == assignment("x=False") == ("x", False)
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from benchmarks.data import poses, video
-from benchmarks.data.records import load_clip
+from benchmarks.datasets import video
+from benchmarks.datasets.importers import poses
+from benchmarks.datasets.records import load_clip
 from memops import MemopsError
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -6,12 +6,12 @@ from helpers import shared, turning, walk
 from scipy.spatial.transform import Rotation
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from benchmarks.metrics import pixels
-from benchmarks.metrics.perceptual import Dino, Lpips
-from benchmarks.metrics.poses import by_action, relative_pose_errors
-from benchmarks.metrics.reprojection import cycle_error
-from benchmarks.metrics.ssim import ssim
-from benchmarks.world.clips import WorldConfig, make_clip
+from benchmarks.datasets.worlds.clips import WorldConfig, make_clip
+from benchmarks.evaluation.metrics import pixels
+from benchmarks.evaluation.metrics.perceptual import Dino, Lpips
+from benchmarks.evaluation.metrics.poses import by_action, relative_pose_errors
+from benchmarks.evaluation.metrics.reprojection import cycle_error
+from benchmarks.evaluation.metrics.ssim import ssim
 from memops import Cameras, MemopsError
 
 CPU = torch.device("cpu")
@@ -26,14 +26,14 @@ def test_ssim_matches_torchmetrics_in_float64(size):
     torch.testing.assert_close(ssim(a, b), wanted, atol=1e-4, rtol=0)
 
 
-def test_case_15_psnr_is_a_mean_over_frames_with_a_cap():
+def test_psnr_is_a_mean_over_frames_with_a_cap():
     truth = torch.zeros(2, 3, 8, 8)
     assert pixels.psnr(truth + torch.tensor([0.1, 0.01]).view(2, 1, 1, 1), truth).mean() == pytest.approx(30.0)
     assert pixels.psnr(truth, truth).tolist() == [100, 100]
 
 
 @torch.no_grad()
-def test_case_16_lpips_sees_minus_one_to_one_and_refuses_0_to_255():
+def test_lpips_sees_minus_one_to_one_and_refuses_0_to_255():
     from torchvision.models import AlexNet
 
     trunk = {f"features.{name}": tensor for name, tensor in AlexNet().features.state_dict().items()}
@@ -82,7 +82,7 @@ def test_rpe_agrees_with_evo(source):
         np.testing.assert_allclose(found, rpe.error, atol=1e-6)
 
 
-def test_case_19_degenerate_paths():
+def test_rpe_is_defined_for_straight_and_still_paths():
     still = turning([0] * 20).c2w[0].numpy()
     line = still.copy()
     line[:, 2, 3] = 0.1 * np.arange(20)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from helpers import random_frames, shared, turning, walk
 
 import memops
-from benchmarks.world.clips import WorldConfig, make_clip
+from benchmarks.datasets.worlds.clips import WorldConfig, make_clip
 from memops import Cameras, Frames, MemoryOperator, PatchEmbed, Tokens, create_operator
 from memops.operators.framepack import schedule
 from memops.operators.ssm import delta_rule

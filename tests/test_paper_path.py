@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from backbones.wan_vae import WanVae
-from benchmarks.data import video
-from benchmarks.data.clip import first_frames, latent_count
-from benchmarks.mind import generation
+from benchmarks.datasets import video
+from benchmarks.datasets.clip import first_frames, latent_count
+from benchmarks.evaluation import generation
 from memops import MemopsError, WorldModel
 
 RELEASE = DATA / "gim-world/checkpoint"
@@ -27,7 +27,9 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-def test_the_paper_preset_trains_and_rolls_out_and_case_1(pipeline, tiny_vggt, data, tmp_path, monkeypatch, lora):
+def test_the_paper_preset_trains_and_rolls_out_without_reading_the_future(
+    pipeline, tiny_vggt, data, tmp_path, monkeypatch, lora
+):
     out = tmp_path / "out"
     small = sets(model__size="32,48", model__chunk=2, model__memory_frames=2, memory__keep=3, backbone__lora_rank=lora)
     small += sets(train__batch=2, sampler__steps=2, sampler__guidance=2, score__size="36,64", score__download="false")
@@ -88,7 +90,7 @@ def test_output_starts_at_the_mark_and_has_every_frame(mark, count, length):
     assert list(frames) == list(range(mark, mark + count))
 
 
-def test_a_release_runs_by_perspective_and_case_7_resumes_a_failed_decode(pipeline, data, tmp_path, monkeypatch):
+def test_a_release_runs_by_perspective_and_resumes_a_failed_decode(pipeline, data, tmp_path, monkeypatch):
     shutil.copytree(RELEASE, tmp_path / "hub/first_person")
     words = ["--checkpoint", tmp_path / "hub", "--base", pipeline, "--data", data, "--out", tmp_path / "out"]
     words += ["--metrics", "psnr", *sets(sampler__steps=2, score__size="36,64", data__tests="mem_test")]

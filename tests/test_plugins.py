@@ -94,7 +94,7 @@ def test_an_outside_teacher_objective_and_backbone_and_an_edit_to_them(tmp_path)
     assert scores[0] != scores[1] and list(tmp_path.glob("rows/*/old-1-seed-0/checkpoint"))
 
 
-def test_case_9_and_other_faulty_plugins_cost_the_rest_nothing(tmp_path, capsys):
+def test_faulty_plugins_cost_the_rest_nothing(tmp_path, capsys):
     (faulty := tmp_path / "faulty.py").write_text(FAULTY)
     (broken := tmp_path / "broken.py").write_text("import absent_module")
     words = ["--plugin", faulty, "--plugin", broken, "--memory", "greedy,rotten,lost,recent"]

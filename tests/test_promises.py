@@ -14,7 +14,8 @@ from helpers import DATA, errors, mind, results
 from safetensors.torch import load_file
 
 import memops
-from benchmarks.mind import cli, settings
+from benchmarks.experiment import settings
+from benchmarks.mind import cli
 from memops import Cameras, MemopsError, Rollout, WorldModel, geometry
 from memops.registry import registry
 

@@ -71,12 +71,12 @@ def test_streamed_medians_are_exact():
     assert middle_distances(points).mean() == pytest.approx(np.median(pairs[pairs > 0]), rel=1e-12)
 
 
-def test_case_11_a_level_turn_is_kept():
+def test_a_level_turn_is_kept():
     cameras = turning([0] * 150 + list(np.linspace(7.2, 360, 50)))
     assert (prune(cameras, 8) >= 150).sum() >= 3
 
 
-def test_case_12_identical_and_distant_poses():
+def test_identical_poses_and_a_far_origin_do_not_disturb_pruning():
     assert prune(turning([30] * 500), 20).unique().numel() == 20
     near = walk(300)
     far = near.c2w.clone()

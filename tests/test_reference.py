@@ -76,8 +76,8 @@ def test_pruning(case):
 
 
 def test_action_json_gives_the_poses_and_actions():
-    records = siblings.load("benchmarks.data.records")
-    clip = siblings.load("benchmarks.data.clip")
+    records = siblings.load("benchmarks.datasets.records")
+    clip = siblings.load("benchmarks.datasets.clip")
     perspective = (
         "3rd" if "third" in json.loads((FOLDER / "checkpoint/config.json").read_text())["perspective"] else "1st"
     )

@@ -54,7 +54,7 @@ def test_runs_merge_unless_their_protocols_differ(run, tmp_path, capsys):
     assert "horizon: None → 2" in errors(capsys)[0]
 
 
-def test_case_27_text_stays_text(run):
+def test_text_stays_text(run):
     with (run / "clips.csv").open(encoding="utf-8", newline="") as file:
         assert {row["clip"] for row in csv.DictReader(file) if row["test"] == "mem_test"} == {MARKUP, "'=1+1"}
     assert r"&lt;script>alert(1)&lt;b>\_a\_&amp;\|%" in (run / "tables.md").read_text(encoding="utf-8")

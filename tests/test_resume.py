@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, rows, sets, small_model
 
-from benchmarks.mind import workspace
+from benchmarks.experiment import workspace
 from memops import MemopsError, Rollout, WorldModel
 from memops.learner import Learner
 from memops.storage import read_tensors
@@ -71,7 +71,7 @@ def test_a_signal_saves_the_step_and_exits(kind, tmp_path, monkeypatch):
     assert mind(*words) == 0 and len(calls) == 5
 
 
-def test_case_21_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, monkeypatch):
+def test_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, monkeypatch):
     words, calls, step = ["--memory", "sweep", *QUICK, *sets(world__future=6)], [], Rollout.step
     assert mind(*words, "--out", tmp_path / "alone") == 0
 

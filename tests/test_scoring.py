@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import errors, mind, numbered, results, rows, shared, write_clip
 
-from benchmarks.data import video
-from benchmarks.data.records import load_clip
-from benchmarks.mind.generation import write_video
+from benchmarks.datasets import video
+from benchmarks.datasets.records import load_clip
+from benchmarks.evaluation.generation import write_video
 from memops.registry import create
 
 
@@ -35,7 +35,7 @@ def test_minds_own_evaluator_is_matched(tmp_path):
         assert row["metrics"][name] == pytest.approx(expected[f"avg_{name}"], rel=1e-4)
 
 
-def test_case_17_every_frame_is_scored_unless_the_official_drop_is_asked_for(tmp_path):
+def test_every_frame_is_scored_unless_the_official_drop_is_asked_for(tmp_path):
     for count in (77, 100, 480):
         pair(tmp_path, f"{count:03}", count, count)
     for out, words, counts in (("all", [], [77, 100, 480]), ("official", ["--official-frames"], [0, 0, 400])):
@@ -44,7 +44,7 @@ def test_case_17_every_frame_is_scored_unless_the_official_drop_is_asked_for(tmp
         assert [clip["frames"] for clip in clips] == [len(clip["per_frame"]["psnr"]) for clip in clips] == counts
 
 
-def test_case_18_stopping_early_does_not_pay(tmp_path, capsys):
+def test_stopping_early_does_not_pay(tmp_path, capsys):
     pair(tmp_path, "early", 9, 5)
     pair(tmp_path, "absent", 9, 0)
     assert score(tmp_path) == 2
@@ -57,14 +57,14 @@ def test_case_18_stopping_early_does_not_pay(tmp_path, capsys):
     assert results(tmp_path / "out")["protocol"]["horizon"] == 5
 
 
-def test_case_20_a_regenerated_video_is_scored_anew(tmp_path):
+def test_a_regenerated_video_is_scored_anew(tmp_path):
     pair(tmp_path, "a", 4, 4)
     assert score(tmp_path) == 0 and rows(tmp_path / "out")["pred"]["metrics"]["psnr"] == pytest.approx(24, abs=1)
     video.write(tmp_path / "pred/1st_data/mem_test/a/video.mp4", list(numbered(6))[2:], 24)
     assert score(tmp_path) == 0 and rows(tmp_path / "out")["pred"]["metrics"]["psnr"] > 45
 
 
-def test_case_22_a_perfect_rollout_at_832_by_480_lines_up_with_16_by_9_truth(tmp_path):
+def test_a_perfect_rollout_at_832_by_480_lines_up_with_16_by_9_truth(tmp_path):
     torch.manual_seed(0)
     frames = [video.resize(torch.randint(256, (36, 64, 3), dtype=torch.uint8), (720, 1280)) for _ in range(2)]
     clip = load_clip(write_clip(tmp_path / "truth/1st_data/test/mem_test/a", frames, 1), "1st")
@@ -80,7 +80,7 @@ def test_case_22_a_perfect_rollout_at_832_by_480_lines_up_with_16_by_9_truth(tmp
     assert psnr() < 27
 
 
-def test_case_23_a_still_video_is_flagged_and_wins_nothing(exported, tmp_path):
+def test_a_still_video_is_flagged_and_wins_nothing(exported, tmp_path):
     shutil.copytree(exported, tmp_path / "truth")
     for clip in exported.glob("1st_data/test/mem_test/*"):
         still = list(video.read(clip / "video.mp4", 9, 10)) * 4

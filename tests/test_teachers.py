@@ -52,7 +52,7 @@ def test_inference_builds_neither_head_nor_teacher(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["colour", "dinov2", "depth-anything", "vggt"])
-def test_case_13_patch_and_ray_agree_in_a_portrait_frame(configs, name):
+def test_patch_and_ray_agree_in_a_portrait_frame(configs, name):
     teacher = create_teacher(name, size=(160, 90), **configs[name])
     cameras = Cameras.from_c2w(turning([0]).c2w, (0.5, 0.5 * 90 / 160, 0.5, 0.5))
     pixels = torch.full((1, 2, 3, 160, 90), 0.5)

@@ -1,1 +1,1 @@
-"""MIND's protocol, its experiments and the command line."""
+"""The command line: a file a command, which declares its flags and calls the harness."""

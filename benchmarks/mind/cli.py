@@ -8,9 +8,9 @@ from pathlib import Path
 
 from memops import MemopsError
 
-from ..data import layout
+from ..datasets import layout
+from ..experiment.presets import ABLATIONS, PRESETS
 from ..training import stopping
-from .presets import ABLATIONS, PRESETS
 
 COMMANDS = {
     "run": "train, roll out, score and report (the default)",
@@ -44,29 +44,6 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"expected a whole number from 1, not '{text}'")
     return int(text)
-
-
-def _import_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", type=_path, help="a video, or a folder of images")
-    add("--poses", type=_path, required=True, metavar="FILE")
-    add("--format", choices=("matrices", "tum", "colmap", "transforms"), required=True)
-    add("--axes", choices=("opencv", "opengl", "unreal"), help="the camera's axes; matrices need this")
-    add("--units", help="m, cm, mm, or the metres in one unit; all but tum need this")
-    add("--world-to-camera", action="store_true", help="the matrices are not camera-to-world")
-    lens = parser.add_mutually_exclusive_group()
-    lens.add_argument("--intrinsics", type=_path, metavar="FILE", help="a 3×3 matrix, or fx fy cx cy, in pixels")
-    lens.add_argument("--fov", type=float, help="the horizontal field of view, in degrees")
-    add("--actions", type=_path, metavar="FILE", help="a row of ws ad ud lr codes a frame")
-    add("--mark-time", type=int, metavar="N", help="how many frames are context (default: two thirds)")
-    add(
-        "--split", choices=("both", "train", *layout.TESTS), default="both", help="both: test, and train on the context"
-    )
-    add("--perspective", choices=layout.PERSPECTIVES, default="1st")
-    add("--name", help="the clip's name (default: the source's)")
-    add("--caption")
-    add("--fps", type=_positive, default=24, help="for a folder of images")
-    add("--out", type=_path, required=True, metavar="DIR", help="the root to add the clip to")
 
 
 def _model_flags(parser: ArgumentParser, required: bool) -> None:
@@ -104,7 +81,7 @@ def parser(command: str) -> ArgumentParser:
     if command in ("run", "check"):
         _run_flags(result)
     if command == "import":
-        _import_flags(result)
+        importlib.import_module(".import_", __package__).add_flags(result)
     if command == "score":
         add("--data", type=_path, required=True, metavar="DIR", help="a root in MIND's layout")
         add("--pred", type=_path, required=True, metavar="DIR", help="holds 1st_data/mem_test/CLIP/video.mp4")
@@ -144,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with stopping.at_once():
             module = command + "_" * (command == "import")
-            return importlib.import_module(f".commands.{module}", __package__).main(args)
+            return importlib.import_module(f".{module}", __package__).main(args)
     except (MemopsError, OSError) as error:
         print(*(f"error: {line}" for line in str(error).splitlines()), sep="\n", file=sys.stderr)
         return 2

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.data import video
-from benchmarks.data.records import write_records
+from benchmarks.datasets import video
+from benchmarks.datasets.records import write_records
 from benchmarks.speed.workloads import walk
 
 Race = Callable[..., list[Any]]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from benchmarks.metrics.ssim import ssim
+from benchmarks.evaluation.metrics.ssim import ssim
 from benchmarks.speed import baseline
 from benchmarks.speed.workloads import Size, Workload, flops, walk
 from memops import prune

@@ -15,7 +15,7 @@ from memops.flow import Sampler
 from memops.model import ModelConfig
 from memops.release import QUIRKS
 
-from ..data import unreal
+from ..datasets import unreal
 from . import baseline
 
 
@@ -57,7 +57,7 @@ class Workload:
             sampler=Sampler(size.steps),
         )
         with torch.device(device):
-            self.model = WorldModel._initial(config).eval()
+            self.model = WorldModel.initial(config).eval()
         self.size, self.device = size, device
         self.wan = cast(Any, self.model.backbone)
         self.history = self.frames(size.keep)

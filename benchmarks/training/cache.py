@@ -19,8 +19,8 @@ from memops.config import unstructure
 from memops.registry import registry
 from memops.storage import atomic
 
-from ..data.clip import Clip, file_digest, fingerprint, first_frames, latent_count
-from ..data.video import groups
+from ..datasets.clip import Clip, file_digest, fingerprint, first_frames, latent_count
+from ..datasets.video import groups
 
 DEFAULT_CAPTION = "A video rendered in Unreal Engine."
 """The GIM-World release's, for clips that have none."""

@@ -10,7 +10,7 @@ import torch
 from memops import Cameras, Frames, seeds
 from memops.learner import Batch
 
-from ..data.clip import Clip
+from ..datasets.clip import Clip
 from .cache import Array
 from .config import TrainConfig
 

@@ -1,1 +1,0 @@
-"""Clips, videos and poses, as they are kept on disk."""

@@ -1,0 +1,1 @@
+"""Clips, and the data sets that supply them."""

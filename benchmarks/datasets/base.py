@@ -1,0 +1,66 @@
+"""The class that data sets derive from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+
+from memops.component import Component
+from memops.config import between
+from memops.interfaces import Size
+
+from .clip import Clip
+
+TRAIN = "train"
+VALIDATION = "validation"
+MEMORY_TEST = "mem_test"
+ACTION_TEST = "action_space_test"
+MIRROR_TEST = "mirror_test"
+
+
+@attrs.frozen
+class WorldConfig:
+    """The `world` settings, for data sets that make their clips."""
+
+    seed: int = 0
+    train_clips: int = between(500, 1, 100_000)
+    test_clips: int = between(32, 1, 100_000)
+    context: int = between(40, 1, 50_000)
+    future: int = between(24, 1, 50_000)
+    validation: bool = False
+    """Test on the validation clips, which are there for tuning."""
+
+
+@attrs.frozen(kw_only=True)
+class ClipOptions:
+    """What a run asks of its data set. A data set may ignore what it cannot choose."""
+
+    perspective: str = "1st"
+    size: Size = (48, 64)
+    """The model's frames, as (height, width)."""
+    world: WorldConfig = attrs.field(factory=WorldConfig)
+    fov: float = 90.0
+    """The horizontal field of view in degrees, for clips that do not state theirs."""
+
+
+class Dataset(Component, ABC):
+    """Supplies clips, and says what they hold. Its own settings are changed as `data.KEY`."""
+
+    label: str = ""
+    """What tables call it. By default, the name that it is registered under."""
+    splits: tuple[str, ...] = (TRAIN, MEMORY_TEST)
+    """Of train, validation, mem_test, action_space_test and mirror_test."""
+    has_depth: bool = False
+    """Whether every clip has true depth."""
+    has_actions: bool = False
+    """Whether the clips record the keys that were pressed."""
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Settings that suit these clips, by preset and then by key. Those under "*" are for every preset."""
+
+    def __init__(self, config: Any = None) -> None:
+        self.config = self.Config() if config is None else config
+
+    @abstractmethod
+    def clips(self, split: str, options: ClipOptions) -> Sequence[Clip]:
+        """The clips of one of `splits`, the same at every call, with names that differ."""

@@ -1,0 +1,1 @@
+"""Other tools' footage and poses, as clips."""

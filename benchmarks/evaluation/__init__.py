@@ -1,0 +1,1 @@
+"""Rollouts, controls and their scores."""

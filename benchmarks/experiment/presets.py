@@ -1,0 +1,95 @@
+"""The presets, as the sections that `--set` changes. What a preset leaves out keeps its config's default."""
+
+from typing import Any
+
+from memops.release import WAN
+
+Tree = dict[str, dict[str, Any]]
+
+_CPU: Tree = {
+    "model": {"size": [48, 64], "chunk": 2, "memory_frames": 4},
+    "sampler": {"steps": 4},
+    "backbone": {"name": "wan"},
+    "codec": {"name": "thumbnail"},
+    "teacher": {"name": "auto"},
+    "estimator": {"name": "direct"},
+    "train": {
+        "steps": 800,
+        "batch": 8,
+        "micro_batch": 8,
+        "learning_rate": 3e-3,
+        "muon_rate": 0.01,
+        "warmup": 0.02,
+        "decay": 0.5,
+        "max_history": 128,
+        "context_dropout": 0.03,
+        "replay": 0.5,
+        "bfloat16": False,
+        "recompute": False,
+        "save_every": 15,
+    },
+    "score": {"size": None, "fit": "stretch", "download": False},
+    "run": {"threads": 1},
+    # The sizes that suit so small a model, by section and component.
+    "components": {
+        "backbone wan": {
+            "width": 64,
+            "ffn_width": 128,
+            "heads": 2,
+            "layers": 3,
+            "patch": 4,
+            "freq_width": 32,
+            "text_width": 0,
+            "cameras": "rays",
+        },
+        "memory gim": {"keep": 16},
+        "objective geometry": {"head_width": 64, "heads": 2},
+        "teacher dinov2": {"columns": 5},
+        "teacher depth-anything": {"columns": 5},
+        "teacher vggt": {"columns": 5},
+    },
+}
+
+PRESETS: dict[str, Tree] = {
+    "cpu": _CPU,
+    "cpu-long": _CPU | {"train": _CPU["train"] | {"steps": 2000}, "world": {"train_clips": 1200, "test_clips": 64}},
+    "paper": {
+        "model": {"base": WAN},
+        "backbone": {"name": "wan"},
+        "codec": {"name": "wan"},
+        "teacher": {"name": "vggt"},
+        "estimator": {"name": "direct"},
+        "data": {"tests": ["mem_test", "action_space_test", "mirror_test"]},
+        "world": {"train_clips": 100, "test_clips": 8, "context": 161, "future": 160},
+        "components": {},
+    },
+}
+
+RECIPE: Tree = {}
+"""What the small presets change in `_CPU`, key by key. A folder that version 0.1.0 began goes on without it."""
+
+RECIPE_FOOTAGE: dict[str, Any] = {"train.recolour": True, "train.drift": 0.6}
+"""What the small presets change for footage, whose clips are fewer and longer than the built-in ones."""
+
+FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}
+"""What the `cpu` presets change in `train` for `--data`, whose clips are fewer and longer than the built-in ones."""
+
+
+def preset_tree(name: str, released: bool = False) -> Tree:
+    """A preset's sections; with `released`, as version 0.1.0 had them."""
+    tree = PRESETS[name]
+    if released or name not in ("cpu", "cpu-long"):
+        return tree
+    merged = {section: tree.get(section, {}) | RECIPE.get(section, {}) for section in tree | RECIPE}
+    for component, settings in RECIPE.get("components", {}).items():
+        merged["components"][component] = tree["components"].get(component, {}) | settings
+    return merged
+
+
+ABLATIONS = {
+    "geometry": ("gim", "gim:objective=none", "gim:objective=geometry-forcing"),
+    "pruning": ("gim", "gim:pruning=uniform", "gim:pruning=fps"),
+    "compact": ("gim", "gim:stride=1", "gim:compact_ffn=true", "gim:stride=4"),
+}
+"""The paper's Tables 2-4, as values of `--memory`."""
+DEFAULT_MEMORY = "gim"
