@@ -12,7 +12,7 @@ from typing_extensions import Self
 from .component import Component
 from .errors import MemopsError
 from .storage import load_strictly
-from .values import Cameras, Frames, Index, Tokens
+from .values import Cameras, Frames, Index, Tokens, take
 
 LatentShape = tuple[int, int, int]
 Size = tuple[int, int]
@@ -26,6 +26,13 @@ class Embed(Protocol):
 
     def cameras(self, cameras: Cameras, origin: Cameras) -> Tensor:
         """Features [B, T, h or 1, w or 1, 12] relative to `origin`, one camera a batch item."""
+
+
+def patch_grid(embed: Embed, latent_shape: LatentShape) -> Size:
+    """The rows and columns of one frame's tokens."""
+    # Not under no_grad: autocast would cache the weights that it cast here, and their gradient would be lost.
+    rows, columns = embed.patches(torch.zeros(1, 1, *latent_shape, device="cpu")).shape[2:4]
+    return rows, columns
 
 
 class MemoryOperator(Component, nn.Module, ABC):
@@ -66,21 +73,41 @@ class MemoryOperator(Component, nn.Module, ABC):
         """
         return tokens.source
 
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        """The modules whose activations training may recompute, one by one, instead of holding them."""
+        return ()
+
     def grid(self, embed: Embed) -> tuple[int, int, int]:
         """The budget as whole frames of tokens: (frames, rows, columns)."""
-        with torch.no_grad():
-            rows, columns = embed.patches(torch.zeros(1, 1, *self.latent_shape)).shape[2:4]
+        rows, columns = patch_grid(embed, self.latent_shape)
         if self.budget < rows * columns:
             raise MemopsError(f"a budget of {self.budget} tokens is less than one frame of {rows * columns}")
         return self.budget // (rows * columns), rows, columns
 
     def select(self, frames: Frames, index: Index, embed: Embed) -> Tokens:
         """The tokens of some frames, with their cameras, placed in order just before the targets."""
-        source = torch.arange(len(frames))[index]
-        chosen = frames.take(source)
+        places = torch.arange(len(frames), device="cpu")[index.cpu() if isinstance(index, Tensor) else index]
+        chosen = frames.take(places)
         values = embed.patches(chosen.latents)
         start = self.budget // (values.shape[2] * values.shape[3]) - len(chosen)
-        return Tokens.from_grid(values, start, chosen.cameras, source)
+        return Tokens.from_grid(values, start, chosen.cameras, take(frames.indices(), places))
+
+    def keep_ends(self, state: Frames | None, frames: Frames, *, newest: int, first: int = 0) -> Frames:
+        """For a bounded `write`: of `state` and then `frames`, the `first` few and the `newest`, at least one.
+
+        The result's `source` has their indices in the whole history, and `select` passes those on.
+        """
+        if newest < 1 or first < 0:
+            raise MemopsError(f"keep_ends needs newest ≥ 1 and first ≥ 0, not {newest} and {first}")
+        source = torch.arange(len(frames), device="cpu").expand(len(frames.latents), -1)
+        if state is None:
+            history = attrs.evolve(frames, source=source)
+        else:
+            known = state.indices()
+            later = attrs.evolve(frames, source=known[:, -1:] + 1 + source)
+            history = Frames.cat([attrs.evolve(state, source=known), later])
+        places = torch.arange(len(history), device="cpu")
+        return history.take(places[(places < first) | (places >= len(history) - newest)])
 
 
 @attrs.frozen(eq=False)

@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 import attrs
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from . import hub, release, seeds
 from .config import Choice, between, structure, unstructure
 from .errors import MemopsError
 from .flow import Sampler
-from .interfaces import Backbone, Codec, MemoryOperator
+from .interfaces import Backbone, Codec, MemoryOperator, patch_grid
 from .registry import configure, create
 from .storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
-from .values import Cameras, Tokens
+from .values import Cameras, Frames, Tokens
 
 FORMAT = 1
 Perspective = Literal["1st", "3rd"]
@@ -33,6 +33,8 @@ class ModelConfig:
     memory_frames: int = between(20, 1, 1024)
     sampler: Sampler = attrs.field(factory=Sampler)
     perspective: Perspective | None = None
+    preset: str | None = None
+    """The preset that the model was trained under, if it is known."""
 
 
 def check_tokens(tokens: Any, memory: MemoryOperator, batch: int) -> Tokens:
@@ -54,8 +56,7 @@ class WorldModel(nn.Module):
     def __init__(self, config: ModelConfig, codec: Codec, backbone: Backbone) -> None:
         super().__init__()
         self.codec, self.backbone = codec, backbone
-        with torch.no_grad():
-            rows, columns = backbone.patches(torch.zeros(1, 1, *codec.latent_shape)).shape[2:4]
+        rows, columns = patch_grid(backbone, codec.latent_shape)
         self.memory: MemoryOperator = create(
             "operator",
             config.memory.name,
@@ -72,14 +73,15 @@ class WorldModel(nn.Module):
         self.config = attrs.evolve(config, **parts)  # type: ignore[arg-type]
 
     @classmethod
-    def _parts(cls, config: ModelConfig) -> tuple[Codec, type[Backbone], Any]:
-        codec = create("codec", config.codec.name, config.codec.config, size=config.size, base=config.base)
+    def _parts(cls, config: ModelConfig, codec: Codec | None) -> tuple[Codec, type[Backbone], Any]:
+        if codec is None:
+            codec = create("codec", config.codec.name, config.codec.config, size=config.size, base=config.base)
         return codec, *configure("backbone", config.backbone.name, config.backbone.config)
 
     @classmethod
-    def initial(cls, config: ModelConfig, seed: int = 0) -> "WorldModel":
+    def initial(cls, config: ModelConfig, seed: int = 0, codec: Codec | None = None) -> "WorldModel":
         """The model that training starts from. Its backbone does not depend on its memory."""
-        codec, kind, settings = cls._parts(config)
+        codec, kind, settings = cls._parts(config, codec)
         with seeds.seeded(seed, "backbone"):
             backbone = kind.initial(settings, latent_shape=codec.latent_shape, base=config.base)
         with seeds.seeded(seed, "memory"):
@@ -105,8 +107,12 @@ class WorldModel(nn.Module):
         return cls.restored(config if base is None else attrs.evolve(config, base=str(base)), folder, released)
 
     @classmethod
-    def restored(cls, config: ModelConfig, folder: Path, released: bool) -> "WorldModel":
-        codec, kind, settings = cls._parts(config)
+    def restored(cls, config: ModelConfig, folder: Path, released: bool, codec: Codec | None = None) -> "WorldModel":
+        """The model whose weights are in `folder`. A `codec` that is given is used as it is."""
+        stored_codec = codec is None and (folder / "codec.safetensors").exists()
+        codec, kind, settings = cls._parts(config, codec)
+        if stored_codec:
+            codec.restore(read_tensors(folder / "codec.safetensors")[0], folder / "codec.safetensors")
         if released:
             weights, memory = release.backbone_weights(folder), folder / "memory_encoder.safetensors"
         else:
@@ -123,16 +129,37 @@ class WorldModel(nn.Module):
         with ExitStack() as drafts:  # no file is replaced until all are written; config.json goes last
             config = drafts.enter_context(atomic(folder / "config.json"))
             write_json(config, {"format": FORMAT, **unstructure(self.config)})
-            for name, weights in (("backbone", self.backbone.stored()), ("memory", self.memory.state_dict())):
+            parts = {"backbone": self.backbone.stored(), "memory": self.memory.state_dict()}
+            if codec_weights := self.codec.stored():
+                parts["codec"] = codec_weights
+            for name, weights in parts.items():
                 save_tensors(drafts.enter_context(atomic(folder / f"{name}.safetensors")), weights)
 
     @property
     def device(self) -> torch.device:
         return next(self.backbone.parameters()).device
 
+    def write(self, state: Any, frames: Frames) -> Any:
+        """The memory's state after `frames`. It gets its own copy of them, with depth only if it needs depth."""
+        return self.memory.write(state, self._for_memory(frames), self.backbone)
+
     def recall(self, state: Any, target: Cameras, generator: torch.Generator) -> Tokens:
-        tokens = self.memory.read(state, target, self.backbone, generator)
+        """The memory's tokens for the `target` cameras, checked against the budget."""
+        tokens = self.memory.read(state, target.clone(), self.backbone, generator)
         return check_tokens(tokens, self.memory, len(target.c2w))
+
+    def memory_losses(self, state: Any, history: Frames) -> dict[str, Tensor]:
+        """The memory's own training losses, by name. `state` is what `history` wrote."""
+        return dict(self.memory.losses(state, self._for_memory(history), self.backbone))
+
+    def _for_memory(self, frames: Frames) -> Frames:
+        if self.memory.needs_depth and frames.depth is None and frames.observed.any():
+            raise MemopsError(
+                f"memory '{self.config.memory.name}' needs depth, and these observed frames have none. "
+                "Give Frames(depth=...) [B, T, h, w], in metres."
+            )
+        depth = frames.depth if self.memory.needs_depth else None
+        return attrs.evolve(frames, depth=depth, source=None).clone()
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, bool]:

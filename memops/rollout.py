@@ -1,6 +1,7 @@
 """Generation, a chunk at a time."""
 
 import copy
+import time
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,9 @@ class Rollout:
         self.state: Any = None
         self.tokens: Tokens | None = None
         """What the memory gave for the latest chunk."""
+        self.backbone_seconds = 0.0
+        """How long the backbone took over the latest chunk."""
+        self._read_from: tuple[Any, Cameras] | None = None
         self._first: Cameras | None = None
         self._newest: Cameras | None = None
 
@@ -45,7 +49,7 @@ class Rollout:
             raise MemopsError(f"latents must be [B, T ≥ 1, {str(shape)[1:-1]}], not {list(frames.latents.shape)}")
         actions = None if frames.actions is None else frames.actions.cpu()
         frames = attrs.evolve(frames, latents=frames.latents.cpu(), actions=actions)
-        self.state = self.model.memory.write(self.state, frames, self.model.backbone)
+        self.state = self.model.write(self.state, frames)
         self._first = self._first or frames.cameras.take([0])
         self._newest = frames.cameras.take([-1])
 
@@ -62,7 +66,10 @@ class Rollout:
         try:
             self.tokens = model.recall(self.state, cameras, seeds.generator(*keys, "read"))
             chunk = Chunk(cameras, actions, self._first, self._newest, model.config.memory_frames)
+            self._read_from = (self.state, cameras.clone())
+            began = time.perf_counter()
             frames = attrs.evolve(frames, latents=self._sample(chunk, noise.to(model.device)).cpu())
+            self.backbone_seconds = time.perf_counter() - began
             if not frames.latents.isfinite().all():
                 raise MemopsError("the backbone returned NaN or infinity")
         except MemopsError as error:
@@ -71,6 +78,24 @@ class Rollout:
         self.observe(frames)
         self.chunk += 1
         return frames
+
+    def replay(self, frames: Frames) -> None:
+        """Go on as if `step` had just generated `frames`, without running the backbone."""
+        self.observe(attrs.evolve(frames, observed=torch.zeros_like(frames.observed), depth=None))
+        self.tokens, self._read_from, self.backbone_seconds = None, None, 0.0
+        self.chunk += 1
+
+    @property
+    def sources(self) -> Tensor | None:
+        """Indices [B, K] of the history frames that the latest chunk drew on, or None if they are not known.
+
+        They may repeat, and -1 is padding.
+        """
+        if self._read_from is None or self.tokens is None:
+            return None
+        state, target = self._read_from
+        with torch.no_grad():
+            return self.model.memory.sources(state, target.clone(), self.tokens.clone())
 
     def _sample(self, chunk: Chunk, noise: Tensor) -> Tensor:
         backbone, sampler = self.model.backbone, self.model.config.sampler

@@ -42,6 +42,10 @@ class _Series:
         """The entries at a slice, at [K] indices, or at [B, K] indices."""
         return self._map(lambda tensor: take(tensor, index))
 
+    def clone(self) -> Self:
+        """A copy that shares no memory with this one. Gradients flow through it."""
+        return self._map(torch.clone)
+
     @classmethod
     def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
         """Join along time, or with `dim=0` along the batch. A field that any part lacks is left out."""
@@ -122,6 +126,7 @@ class Frames(_Series):
     actions: [B, T, 4] codes for (ws, ad, ud, lr): 0 idle, 1 forward, left, up or left, 2 the opposite.
     observed: [B, T], false for frames that the model generated.
     depth: [B, T, H, W] z-depth in metres at each latent cell, and 0 where it is unknown.
+    source: [B, T], each frame's index in the whole history, where these frames are only a part of it.
     """
 
     latents: Tensor
@@ -129,6 +134,7 @@ class Frames(_Series):
     actions: Tensor | None = None
     observed: Tensor = attrs.field()
     depth: Tensor | None = None
+    source: Tensor | None = None
 
     @observed.default
     def _all_observed(self) -> Tensor:
@@ -141,9 +147,17 @@ class Frames(_Series):
             _expect("Frames.actions", self.actions, *self.latents.shape[:2], 4)
         if self.depth is not None:
             _expect("Frames.depth", self.depth, *self.latents.shape[:2], "h", "w")
+        if self.source is not None:
+            _expect("Frames.source", self.source, *self.latents.shape[:2])
 
     def __len__(self) -> int:
         return self.latents.shape[1]
+
+    def indices(self) -> Tensor:
+        """[B, T]: each frame's index in the whole history. That is `source`, or else 0, 1, 2, ..."""
+        if self.source is not None:
+            return self.source
+        return torch.arange(len(self), device="cpu").expand(len(self.latents), -1)
 
     @classmethod
     def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
