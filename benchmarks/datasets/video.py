@@ -24,6 +24,13 @@ MAX_BYTES = 64 * 2**30
 MAX_FRAMES = 100_000
 MAX_SIDE = 8192
 T = TypeVar("T")
+Colour = tuple[int, int, int]
+WHITE = (255, 255, 255)
+_SMALL_PIXELS = 2**16
+_THREADED_PIXELS = 2**18
+# FFmpeg's numbers for colour tags.
+_BT601, _LIMITED_RANGE = 6, 1
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 # FFmpeg chooses a demuxer by content, and some of them (playlists) open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,ogg,flv,gif", "protocol_whitelist": "file"}
 
@@ -33,6 +40,11 @@ class VideoInfo:
     frames: int
     size: Size
     fps: Fraction
+    pixel_aspect: Fraction = Fraction(1)
+    """A pixel's width over its height."""
+    hdr: str | None = None
+    """The name of the transfer curve, if it is one of high dynamic range."""
+    has_alpha: bool = False
 
 
 def check_size(path: Path, height: int, width: int) -> None:
@@ -44,8 +56,11 @@ def check_size(path: Path, height: int, width: int) -> None:
 def _open(path: Path) -> Iterator[tuple[Any, Any]]:
     if not path.is_file():
         raise MemopsError(f"{path}: no such file")
-    if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
-        raise MemopsError(f"{path}: " + (f"is over the limit of {MAX_BYTES >> 30} GB" if size else "is empty"))
+    size = path.stat().st_size
+    if size == 0:
+        raise MemopsError(f"{path}: is empty")
+    if size > MAX_BYTES:
+        raise MemopsError(f"{path}: is over the limit of {MAX_BYTES >> 30} GB")
     try:
         with av.open(str(path.absolute()), container_options=_OPTIONS, metadata_errors="replace") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
@@ -60,8 +75,27 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         raise MemopsError(f"{path}: is cut off, damaged or not a video ({cause}). Copy it again.") from None
 
 
-def _upright(frame: Any) -> Tensor:
-    return torch.from_numpy(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)).copy())
+def laid_over(rgba: np.ndarray, background: Colour) -> np.ndarray:
+    """[H, W, 3] from [H, W, 4]. The colour under a transparent pixel is arbitrary, and must not show."""
+    image = Image.fromarray(np.ascontiguousarray(rgba))
+    return np.array(Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB"))
+
+
+def _quarter_turns(frame: Any) -> int:
+    return round(frame.rotation / 90)
+
+
+def _has_alpha(frame: Any) -> bool:
+    return any(component.is_alpha for component in frame.format.components)
+
+
+def _upright(frame: Any, background: Colour = WHITE) -> Tensor:
+    """PyAV converts to RGB by the frame's colour tags, and takes BT.601 where there are none."""
+    if _has_alpha(frame):
+        pixels = laid_over(frame.to_ndarray(format="rgba"), background)
+    else:
+        pixels = frame.to_ndarray(format="rgb24")
+    return torch.from_numpy(np.rot90(pixels, _quarter_turns(frame)).copy())
 
 
 def probe(path: Path) -> VideoInfo:
@@ -71,7 +105,8 @@ def probe(path: Path) -> VideoInfo:
         for packet in container.demux(stream):
             if packet.is_corrupt:
                 raise MemopsError(f"{path}: is cut off at frame {count}. Copy it again.")
-            count += packet.size > 0 and not packet.is_discard
+            if packet.size > 0 and not packet.is_discard:
+                count += 1
             if count > MAX_FRAMES:
                 raise MemopsError(f"{path}: is over the limit of {MAX_FRAMES} frames")
             if first is None:
@@ -79,18 +114,32 @@ def probe(path: Path) -> VideoInfo:
         if first is None:
             raise MemopsError(f"{path}: has no frames")
         height, width, _ = _upright(first).shape
-        return VideoInfo(count, (height, width), Fraction(stream.average_rate or 24).limit_denominator(1001))
+        aspect = Fraction(stream.sample_aspect_ratio or 1)
+        return VideoInfo(
+            frames=count,
+            size=(height, width),
+            fps=Fraction(stream.average_rate or 24).limit_denominator(1001),
+            pixel_aspect=1 / aspect if _quarter_turns(first) % 2 else aspect,
+            hdr=_HDR_TRANSFERS.get(stream.codec_context.color_trc),
+            has_alpha=_has_alpha(first),
+        )
 
 
-def read(path: Path, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
-    """Frames `start` to `stop`, all of which must be there."""
-    count = 0
+def read(path: Path, start: int = 0, stop: int | None = None, background: Colour = WHITE) -> Iterator[Tensor]:
+    """Frames `start` to `stop`, all of which must be there, and of one size."""
+    count, first_size = 0, None
     with _open(path) as (container, stream):
-        if stream.height * stream.width > 2**18:
+        if stream.height * stream.width > _THREADED_PIXELS:
             stream.thread_type = "AUTO"
         for count, frame in enumerate(islice(container.decode(stream), stop), 1):
+            size = f"{frame.width}×{frame.height}"
+            first_size = first_size or size
+            if size != first_size:
+                raise MemopsError(
+                    f"{path}: frame {count - 1} is {size}, and those before it are {first_size}. Cut the video there."
+                )
             if count > start:
-                yield _upright(frame)
+                yield _upright(frame, background)
     if stop is not None and count < stop:
         raise MemopsError(f"{path}: only {count} of {stop} frames can be decoded. Copy it again.")
 
@@ -111,18 +160,36 @@ def in_shape_of(size: Size, truth: Size) -> Size:
     return unit[0] * times, unit[1] * times
 
 
-def write(path: Path, frames: Iterable[Tensor], fps: Fraction, preview: bool = False) -> None:
-    """H.264. Small frames keep every colour sample, which scores would feel; a `preview` plays in browsers."""
+def _add_stream(container: Any, size: Size, fps: Fraction, preview: bool, lossless: bool) -> Any:
+    height, width = size
+    small = height * width <= _SMALL_PIXELS and not preview
+    if lossless:
+        codec, layout, loss = "libx264rgb", "rgb24", 0
+    elif small:
+        codec, layout, loss = "libx264", "yuv444p", 0
+    else:
+        codec, loss = "libx264", 24 if preview else 12
+        layout = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+    stream = container.add_stream(codec, rate=fps, options={"crf": str(loss), "preset": "veryfast"})
+    stream.height, stream.width, stream.pix_fmt = height, width, layout
+    stream.thread_count = 1 if small else 4  # x264's output depends on it, so not on the machine's cores
+    if not lossless:
+        # PyAV converts with this matrix. Without the tag, players take large frames for BT.709, and shift the colours.
+        stream.codec_context.colorspace = _BT601
+        stream.codec_context.color_range = _LIMITED_RANGE
+    return stream
+
+
+def write(path: Path, frames: Iterable[Tensor], fps: Fraction, preview: bool = False, lossless: bool = False) -> None:
+    """H.264. Small frames keep every colour sample, which scores would feel.
+
+    A `preview` plays in browsers. A `lossless` video is stored as RGB, and decodes to exactly these frames.
+    """
     frames = iter(frames)
     first = next(frames)
     height, width, _ = first.shape
-    small = height * width <= 2**16 and not preview
     with atomic(path) as draft, av.open(str(draft.absolute()), "w", format="mp4") as container:
-        quality = {"crf": "0" if small else "24" if preview else "12", "preset": "veryfast"}
-        stream = container.add_stream("libx264", rate=fps, options=quality)
-        stream.height, stream.width = height, width
-        stream.pix_fmt = "yuv444p" if small or height % 2 or width % 2 else "yuv420p"
-        stream.thread_count = 1 if small else 4  # x264's output depends on it, so not on the machine's cores
+        stream = _add_stream(container, (height, width), fps, preview=preview, lossless=lossless)
         for frame in chain([first], frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.contiguous().numpy(), format="rgb24")))
         container.mux(stream.encode())

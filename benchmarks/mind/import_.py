@@ -110,7 +110,7 @@ def main(args: Namespace) -> int:
     name = layout.check_name(args.name if args.name is not None else source.resolve().stem)
     files = images.find(source) if source.is_dir() else []
     info = None if files else video.probe(source)
-    size = info.size if info else images.size(files[0])
+    size = info.size if info else images.ImageFiles(files).info.size
     found = _poses(args, size)
     files = files and _named(files, found, source)
     if (count := info.frames if info else len(files)) != len(found.c2w):
@@ -136,8 +136,9 @@ def main(args: Namespace) -> int:
     with TemporaryDirectory(dir=args.out, prefix=".draft-") as drafts:
         film = source
         if not info or source.suffix.lower() != ".mp4":
-            frames = video.read(source, 0, count) if info else images.read(files)
-            video.write(film := Path(drafts, "video.mp4"), frames, info.fps if info else Fraction(args.fps))
+            frames = video.read(source, 0, count) if info else images.ImageFiles(files).frames(0, count)
+            film = Path(drafts, "video.mp4")
+            video.write(film, frames, info.fps if info else Fraction(args.fps), lossless=True)
         for split, (stop, at) in splits.items():
             write_records(
                 Path(drafts, split, "action.json"), cameras.take(slice(stop)), actions[:stop], at, args.caption

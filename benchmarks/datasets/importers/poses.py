@@ -15,6 +15,7 @@ from memops.interfaces import Size
 from memops.storage import read_json
 
 from .. import unreal
+from .order import natural
 from .text import is_comment, numbers, read_lines, table
 
 Axes = Literal["opencv", "opengl", "unreal"]
@@ -31,11 +32,6 @@ class Poses:
     intrinsics: np.ndarray | None = None
     names: Sequence[str] | None = None
     distorted: bool = False
-
-
-def natural(name: str) -> list[Any]:
-    """A sort key under which frame2 comes before frame10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,30})", name))]
 
 
 def _rigid(matrices: np.ndarray, path: Path) -> np.ndarray:
