@@ -12,32 +12,41 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from memops import Backbone, Cameras, Chunk, MemopsError, Tokens
-from memops.attention import rotary
+from memops.flow import TIMESTEPS
 from memops.geometry import cell_centres
 from memops.interfaces import LatentShape
-from memops.layers import CameraLinear
+from memops.layers import BEARING, CameraLinear
 from memops.storage import load_strictly
 from memops.values import grid_positions
 
-from . import wan_pipeline
+from . import wan_pipeline, wan_positions
 from .wan_block import Block, KeysValues, modulate
-from .wan_conditions import ActionEmbedding, WanConfig, camera_features, token_cameras
+from .wan_conditions import ActionEmbedding, WanConfig, camera_features, token_cameras, token_projections
+from .wan_positions import Positions
 
 _NEW_LAYERS = ("camera_proj", "ray_embedding", "action_embedding", "lora_")
+_NEW_OUTPUTS = ("camera_proj", "ray_embedding", "action_embedding.proj.3")
 
 
 @attrs.frozen(eq=False)
 class Prepared:
-    """A chunk's constants. `tokens` is the memory if it is to be denoised with the targets."""
+    """What stays the same over a chunk's denoising steps."""
 
     tokens: Tensor | None
-    positions: Tensor | None
-    chunk: Chunk
+    """The memory [B, N, d], if it is to be denoised with the targets."""
+    places: Tensor | None
+    """Its (time, row, column) [B, N, 3]."""
+    start: int
     cameras: Tensor | None
+    """Features [B, N + L·h·w, 12] of `tokens`, then the targets."""
+    projections: Tensor | None
+    """PRoPE's matrices [B, N + L·h·w, 4, 4] of the same."""
     actions: Tensor | None
     text: Sequence[Tensor | KeysValues | None]
     memory: Sequence[KeysValues | None]
-    tables: dict[int, Tensor] = attrs.field(factory=dict)
+    """Each block's keys and values of the memory, if it is cached."""
+    positions: dict[int, Positions] = attrs.field(factory=dict)
+    """Made at the first step, by the number of target frames."""
 
 
 class Wan(Backbone):
@@ -51,22 +60,22 @@ class Wan(Backbone):
         super().__init__(config, latent_shape=latent_shape, base=base)
         if latent_shape[1] % config.patch or latent_shape[2] % config.patch:
             raise MemopsError(f"latents of {latent_shape[1:]} do not split into patches of {config.patch}")
-        self.width, self.grid = (config.width, (latent_shape[1] // config.patch, latent_shape[2] // config.patch))
+        self.width = config.width
+        self.grid = (latent_shape[1] // config.patch, latent_shape[2] // config.patch)
         stock = stock or wan_pipeline.build_transformer(config, latent_shape[0])
         self.patch_embedding, self.condition_embedder = stock.patch_embedding, stock.condition_embedder
         self.proj_out, self.scale_shift_table = stock.proj_out, stock.scale_shift_table
         if not config.text_width:
             del self.condition_embedder.text_embedder
-        self.blocks = nn.ModuleList(
-            Block(block, cameras=config.cameras != "none", text=config.text_width > 0, attention=config.attention)
-            for block in stock.blocks
-        )
+        self.blocks = nn.ModuleList(Block(block, config) for block in stock.blocks)
         self.action_embedding = ActionEmbedding(config.width)
         # Rays also enter with the patches, so that the first attention can already match tokens by them.
-        self.ray_embedding = CameraLinear(config.width) if config.cameras == "rays" else None
-        if base is not None:  # the new layers start silent, and leave the pretrained output as it was
+        self.ray_embedding: CameraLinear | None = None
+        if config.cameras == "rays":
+            self.ray_embedding = CameraLinear(config.width, frequencies=config.ray_frequencies)
+        if base is not None:  # new layers start at zero, so the pretrained output is unchanged
             for name, parameter in self.named_parameters():
-                if any(part in name for part in ("camera_proj", "ray_embedding", "action_embedding.proj.3")):
+                if any(part in name for part in _NEW_OUTPUTS):
                     nn.init.zeros_(parameter)
         if config.lora_rank:
             wan_pipeline.add_lora(self.blocks, config.lora_rank)
@@ -104,8 +113,10 @@ class Wan(Backbone):
 
     def stored(self) -> dict[str, Tensor]:
         """Under LoRA: the adapters and every new layer."""
-        whole = not self.config.lora_rank
-        return {k: v for k, v in self.state_dict().items() if whole or any(part in k for part in _NEW_LAYERS)}
+        weights = self.state_dict()
+        if not self.config.lora_rank:
+            return weights
+        return {name: weight for name, weight in weights.items() if any(part in name for part in _NEW_LAYERS)}
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.blocks)
@@ -130,11 +141,17 @@ class Wan(Backbone):
         waves = self.condition_embedder.timesteps_proj(timestep.to(self.scale_shift_table.device, torch.float32))
         return self.condition_embedder.time_embedder(waves.to(self.scale_shift_table.dtype))[:, None]
 
-    def _modulation(self, e: Tensor) -> Tensor:
-        return self.condition_embedder.time_proj(F.silu(e)).unflatten(-1, (6, -1))
+    def _modulation(self, conditions: Tensor) -> Tensor:
+        """[B, G, d] as each block's shifts, scales and gates [B, G, 6, d]."""
+        return self.condition_embedder.time_proj(F.silu(conditions)).unflatten(-1, (6, -1))
 
-    def _table(self, positions: Tensor) -> Tensor:
-        return rotary(positions, self.width // self.config.heads).to(self.scale_shift_table.device)
+    def _positions(self, places: Tensor, cameras: Tensor | None, projections: Tensor | None) -> Positions:
+        head_width, device = self.width // self.config.heads, self.scale_shift_table.device
+        if projections is not None:
+            return wan_positions.by_projection(places, projections, head_width, device)
+        if cameras is not None and self.config.camera_attention == "bearing":
+            return wan_positions.by_bearing(places, cameras[..., BEARING], head_width, device)
+        return wan_positions.by_grid(places, head_width, device)
 
     def _texts(self, text: Tensor | None, batch: int) -> list[Tensor | KeysValues | None]:
         if not self.config.text_width:
@@ -149,55 +166,101 @@ class Wan(Backbone):
         weight = self.scale_shift_table
         tokens = tokens or None
         cameras = token_cameras(self.config, self.grid, tokens, chunk)
-        cameras = None if cameras is None else cameras.to(weight.device)
-        actions = None if chunk.actions is None else self.action_embedding(chunk.actions)
-        texts = self._texts(text, 1 if chunk.cameras is None else len(chunk.cameras.c2w))
-        memory: list[KeysValues | None] = [None] * len(self.blocks)
-        if tokens is None:
-            return Prepared(None, None, chunk, cameras, actions, texts, memory)
-        x, positions = tokens.values.to(weight), tokens.positions.cpu()
-        if self.config.memory_attention == "joint":
-            return Prepared(x, positions, chunk, cameras, actions, texts, memory)
+        projections = None
+        if cameras is not None:
+            cameras = cameras.to(weight.device)
+            if self.config.camera_attention == "prope":
+                projections = token_projections(self.config, self.grid, tokens, chunk)
+        prepared = Prepared(
+            tokens=None if tokens is None else tokens.values.to(weight),
+            places=None if tokens is None else tokens.positions.cpu(),
+            start=chunk.start,
+            cameras=cameras,
+            projections=projections,
+            actions=None if chunk.actions is None else self.action_embedding(chunk.actions),
+            text=self._texts(text, batch=1 if chunk.cameras is None else len(chunk.cameras.c2w)),
+            memory=[None] * len(self.blocks),
+        )
+        return prepared if self.config.memory_attention == "joint" else self._with_cached_memory(prepared)
 
-        # Clean memory tokens that do not see the targets have the same keys at every step.
-        own, cameras = (None, None) if cameras is None else (cameras[:, None, : len(tokens)], cameras[:, len(tokens) :])
-        x = self._with_rays(x[:, None], own)
-        modulation, table = self._modulation(self._time(torch.zeros(len(x)))), self._table(positions)
-        for i, block in enumerate(self.blocks):
-            x, memory[i] = block(x, modulation, table, own, texts[i], None, int(i == len(self.blocks) - 1))
-        return Prepared(None, None, chunk, cameras, actions, texts, memory)
+    def _with_cached_memory(self, prepared: Prepared) -> Prepared:
+        """Clean memory tokens that do not see the targets have the same keys at every step."""
+        if prepared.tokens is None or prepared.places is None:
+            return prepared
+        batch, count = prepared.tokens.shape[:2]
+        cameras, target_cameras = _split(prepared.cameras, count)
+        projections, target_projections = _split(prepared.projections, count)
+        positions = self._positions(prepared.places, cameras, projections)
+        modulation = self._modulation(self._time(torch.zeros(batch)))
+        grouped = None if cameras is None else cameras[:, None]
+        x = self._with_rays(prepared.tokens[:, None], grouped)
+        memory = []
+        for block, text in zip(self.blocks, prepared.text):
+            skip = 1 if block is self.blocks[-1] else 0  # only the last block's keys and values are needed
+            x, own = block(x, modulation=modulation, positions=positions, cameras=grouped, text=text, skip=skip)
+            memory.append(own)
+        return attrs.evolve(
+            prepared, tokens=None, places=None, cameras=target_cameras, projections=target_projections, memory=memory
+        )
 
     def _with_rays(self, x: Tensor, cameras: Tensor | None) -> Tensor:
         return x if self.ray_embedding is None or cameras is None else x + self.ray_embedding(cameras)
 
     def denoise(self, prepared: Prepared, noisy: Tensor, timestep: Tensor, taps: list[Tensor] | None = None) -> Tensor:
-        x = self.patches(noisy)
+        if self.config.prediction == "velocity":
+            return self._predict(prepared, noisy, timestep, taps)
+        sigma = (timestep.to(noisy.device, torch.float32) / TIMESTEPS).view(-1, 1, 1, 1, 1)
+        # The best linear estimate of a latent of unit variance. Pure noise says nothing, and so enters as zero.
+        estimate = noisy * (1 - sigma) / ((1 - sigma) ** 2 + sigma**2)
+        if self.config.prediction == "clean-raw":
+            estimate = noisy
+        clean = self._predict(prepared, estimate, timestep, taps)
+        return (noisy - clean.float()) / sigma.clamp_min(1 / TIMESTEPS)
+
+    def _predict(self, prepared: Prepared, latents: Tensor, timestep: Tensor, taps: list[Tensor] | None) -> Tensor:
+        """The transformer's output [B, L, C, H, W] for the targets' `latents`."""
+        x = self.patches(latents)
         batch, frames, rows, columns, width = x.shape
-        if frames not in prepared.tables:
-            positions = grid_positions(frames, rows, columns, prepared.chunk.start).expand(batch, -1, -1)
-            if prepared.positions is not None:
-                positions = torch.cat([prepared.positions, positions], 1)
-            prepared.tables[frames] = self._table(positions)
+        if frames not in prepared.positions:
+            places = grid_positions(frames, rows, columns, prepared.start).expand(batch, -1, -1)
+            if prepared.places is not None:
+                places = torch.cat([prepared.places, places], 1)
+            prepared.positions[frames] = self._positions(places, prepared.cameras, prepared.projections)
 
         # Memory tokens get the timestep alone, and each target frame its action too. Tokens are laid out in
         # the largest equal groups that never mix two of those, so modulation is per group, not per token.
-        tau = self._time(timestep)
-        e = tau.expand(-1, frames, -1) if prepared.actions is None else tau + prepared.actions
-        count = 0 if prepared.tokens is None else prepared.tokens.shape[1]
-        size = math.gcd(count, rows * columns)
-        skip = count // size
-        which = torch.arange(1, frames + 1, device=x.device).repeat_interleave(rows * columns // size)
-        modulation = self._modulation(torch.cat([tau, e], 1))[:, F.pad(which, (skip, 0))]
-        x = x.flatten(1, 3) if prepared.tokens is None else torch.cat([prepared.tokens, x.flatten(1, 3)], 1)
-        cameras = None if prepared.cameras is None else prepared.cameras.unflatten(1, (-1, size))
-        x = self._with_rays(x.unflatten(1, (-1, size)), cameras)
+        time = self._time(timestep)
+        conditions = time.expand(-1, frames, -1) if prepared.actions is None else time + prepared.actions
+        memory_tokens = 0 if prepared.tokens is None else prepared.tokens.shape[1]
+        group = math.gcd(memory_tokens, rows * columns)
+        memory_groups = memory_tokens // group
+        target_frames = torch.arange(frames, device=x.device).repeat_interleave(rows * columns // group)
+        condition_of_group = F.pad(target_frames + 1, (memory_groups, 0))
+        modulation = self._modulation(torch.cat([time, conditions], 1))[:, condition_of_group]
 
+        x = x.flatten(1, 3)
+        if prepared.tokens is not None:
+            x = torch.cat([prepared.tokens, x], 1)
+        cameras = None if prepared.cameras is None else prepared.cameras.unflatten(1, (-1, group))
+        x = self._with_rays(x.unflatten(1, (-1, group)), cameras)
         for block, text, memory in zip(self.blocks, prepared.text, prepared.memory):
-            last = block is self.blocks[-1]  # nothing reads the memory's rows after it
-            x, _ = block(x, modulation, prepared.tables[frames], cameras, text, memory, skip if last else 0)
+            x, _ = block(
+                x,
+                modulation=modulation,
+                positions=prepared.positions[frames],
+                cameras=cameras,
+                text=text,
+                memory=memory,
+                skip=memory_groups if block is self.blocks[-1] else 0,  # nothing reads the memory's rows after it
+            )
             if taps is not None:
-                taps.append(x[:, -len(which) :].reshape(batch, frames, rows, columns, width))
+                taps.append(x[:, -len(target_frames) :].reshape(batch, frames, rows, columns, width))
 
-        shift, scale = (self.scale_shift_table + e[:, :, None].float()).split(1, 2)
+        shift, scale = (self.scale_shift_table + conditions[:, :, None].float()).split(1, 2)
         x = self.proj_out(modulate(x.reshape(batch, frames, -1, width), shift, scale, self.config.eps))
         return rearrange(x, "b t (h w) (p q c) -> b t c (h p) (w q)", h=rows, p=self.config.patch, q=self.config.patch)
+
+
+def _split(tensor: Tensor | None, count: int) -> tuple[Tensor | None, Tensor | None]:
+    """The rows of the first `count` tokens, and of the rest."""
+    return (None, None) if tensor is None else (tensor[:, :count], tensor[:, count:])

@@ -11,6 +11,8 @@ from memops.attention import Backend
 from memops.config import between
 from memops.geometry import CAMERA_FEATURES, cell_centres, pose_features, ray_features, unreal_pose_features
 
+from .wan_positions import projections
+
 
 @attrs.frozen
 class WanConfig:
@@ -32,10 +34,18 @@ class WanConfig:
     memory_cameras: Literal["own", "targets"] = "own"
     lora_rank: int = between(0, 0, 4096)
     attention: Backend = "auto"
+    ray_frequencies: tuple[float, ...] = between((), 0)
+    """The camera layers also see sines and cosines of each ray at these frequencies."""
+    camera_attention: Literal["none", "bearing", "prope"] = "none"
+    """How cameras enter self-attention itself, beside the rotary positions."""
+    prediction: Literal["velocity", "clean", "clean-raw"] = "velocity"
+    """What the last layer gives. `denoise` returns a velocity either way."""
 
     def __attrs_post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise MemopsError(f"a width of {self.width} does not split into {self.heads} heads of even width")
+        if self.cameras == "none" and self.camera_attention != "none":
+            raise MemopsError(f"camera_attention={self.camera_attention} needs cameras, but cameras is none")
 
 
 class ActionEmbedding(nn.Module):
@@ -56,22 +66,52 @@ def camera_features(config: WanConfig, cameras: Cameras, origin: Cameras, points
     """[B, T, P, 12] for rays through image `points` [..., P, 2], or [B, T, 1, 12] for poses."""
     if config.cameras == "rays":
         return ray_features(cameras, origin, points)
-    return (unreal_pose_features if config.pose_axes == "unreal" else pose_features)(cameras, origin)[:, :, None]
+    features = unreal_pose_features if config.pose_axes == "unreal" else pose_features
+    return features(cameras, origin)[:, :, None]
+
+
+def _origin(config: WanConfig, chunk: Chunk) -> Cameras:
+    assert chunk.cameras is not None
+    origin = chunk.first if config.origin == "first" else chunk.newest
+    return origin or chunk.cameras.take([0])
+
+
+def _memory_cameras(config: WanConfig, tokens: Tokens, chunk: Chunk) -> Cameras | None:
+    """A camera for each of the memory's tokens, if they have any."""
+    if config.memory_cameras == "own" or chunk.cameras is None:
+        return tokens.cameras
+    times = tokens.positions[..., 0].cpu().long()
+    return chunk.cameras.take(times % len(chunk.cameras))
+
+
+def token_projections(config: WanConfig, grid: tuple[int, int], tokens: Tokens | None, chunk: Chunk) -> Tensor:
+    """PRoPE's matrices [B, N + L·h·w, 4, 4] of the memory's tokens, then the targets'. No camera is the identity."""
+    assert chunk.cameras is not None
+    origin = _origin(config, chunk)
+    targets = projections(chunk.cameras, origin).repeat_interleave(grid[0] * grid[1], 1)
+    if tokens is None:
+        return targets
+    cameras = _memory_cameras(config, tokens, chunk)
+    if cameras is None:
+        memory = torch.diag_embed(targets.new_ones(len(targets), len(tokens), 4))
+    else:
+        memory = projections(cameras, origin)
+    return torch.cat([memory, targets], 1)
 
 
 def token_cameras(config: WanConfig, grid: tuple[int, int], tokens: Tokens | None, chunk: Chunk) -> Tensor | None:
     """Features [B, N + L·h·w, 12] of the memory's tokens, then the targets'. Zero stands for no camera."""
     if config.cameras == "none" or chunk.cameras is None:
         return None
-    origin = (chunk.first if config.origin == "first" else chunk.newest) or chunk.cameras.take([0])
+    origin = _origin(config, chunk)
     targets = camera_features(config, chunk.cameras, origin, cell_centres(*grid))
     targets = targets.expand(-1, -1, grid[0] * grid[1], -1).flatten(1, 2)
     if tokens is None:
         return targets
-    positions, cameras = tokens.positions.cpu(), tokens.cameras
-    if config.memory_cameras == "targets":
-        cameras = chunk.cameras.take(positions[..., 0].long() % len(chunk.cameras))
+    positions, cameras = tokens.positions.cpu(), _memory_cameras(config, tokens, chunk)
     if cameras is None:
         return torch.cat([targets.new_zeros(*positions.shape[:2], CAMERA_FEATURES), targets], 1)
-    points = ((positions[..., 1:].double() + 0.5) / positions.new_tensor(grid)).flip(-1)
-    return torch.cat([camera_features(config, cameras, origin, points[:, :, None])[:, :, 0], targets], 1)
+    cells = positions[..., 1:].double() + 0.5
+    points = (cells / positions.new_tensor(grid)).flip(-1)  # (row, column) as (u, v)
+    memory = camera_features(config, cameras, origin, points[:, :, None])[:, :, 0]
+    return torch.cat([memory, targets], 1)

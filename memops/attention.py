@@ -11,6 +11,7 @@ from torch import Tensor
 from .errors import MemopsError, one_line
 
 Backend = Literal["auto", "xformers", "sdpa"]
+_ROTARY_BASE = 10000
 
 
 @functools.cache
@@ -45,16 +46,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, backend: Backend = "auto") -> Tensor
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
+def rotary_pairs(head_width: int) -> tuple[int, int, int]:
+    """How many of a head's pairs of channels turn with time, with the row and with the column, in that order."""
+    side = head_width // 6
+    return head_width // 2 - 2 * side, side, side
+
+
 def rotary(positions: Tensor, head_width: int) -> Tensor:
     """The (cos, sin) table [..., N, 1, head width / 2, 2] of float (time, row, column) positions [..., N, 3].
 
     Computed from the positions, so they may be fractions and have no upper limit.
     """
-    side = 2 * (head_width // 6)
-    angles = [
-        positions[..., axis, None].double() * 10000 ** -(torch.arange(0, n, 2, device=positions.device).double() / n)
-        for axis, n in enumerate((head_width - 2 * side, side, side))
-    ]
+    angles = []
+    for axis, pairs in enumerate(rotary_pairs(head_width)):
+        exponents = torch.arange(pairs, device=positions.device).double() / pairs
+        angles.append(positions[..., axis, None].double() * _ROTARY_BASE**-exponents)
     angle = torch.cat(angles, -1)[..., None, :]
     return torch.stack([angle.cos(), angle.sin()], -1).float()
 

@@ -11,6 +11,13 @@ from torch import Tensor
 from .config import between
 
 Level = TypeVar("Level", float, Tensor)
+TIMESTEPS = 1000
+"""The timestep of pure noise."""
+
+
+def shifted(level: Level, shift: float) -> Level:
+    """A noise level in [0, 1], moved towards 1 by a shift above 1. Two shifts in turn are one by their product."""
+    return shift * level / (1 + (shift - 1) * level)
 
 
 @attrs.frozen
@@ -24,20 +31,23 @@ class Sampler:
 
     def sigma(self, u: Level) -> Level:
         """The noise level at `u` in [0, 1]. The shift spends more of the range on high noise."""
-        return self.shift * u / (1 + (self.shift - 1) * u)
+        return shifted(u, self.shift)
 
     def sigmas(self) -> list[float]:
         return [self.sigma(1 - i / self.steps) for i in range(self.steps + 1)]
 
     def timestep(self, sigma: Tensor) -> Tensor:
-        return ((1000 * sigma).floor() if self.integer_timesteps else 1000 * sigma).float()
+        timestep = TIMESTEPS * sigma
+        return (timestep.floor() if self.integer_timesteps else timestep).float()
 
     def sample(self, velocity: Callable[[Tensor, Tensor], Tensor], noise: Tensor) -> Tensor:
         """Integrate `velocity(z, timestep [B])` from `noise` to clean latents."""
         z, sigmas, previous = noise, self.sigmas(), noise
         for i in range(self.steps):
-            level = torch.full((len(z),), sigmas[i], dtype=torch.float64)
-            clean = estimate = z - sigmas[i] * velocity(z, self.timestep(level).to(z.device)).float()
+            level = torch.full((len(z),), sigmas[i], dtype=torch.float64, device="cpu")
+            timestep = self.timestep(level).to(z.device)
+            clean = z - sigmas[i] * velocity(z, timestep).float()
+            estimate = clean
             if 2 <= i < self.steps - 1:  # the log signal-to-noise ratio is infinite at both ends
                 before, now, after = (math.log((1 - s) / s) for s in sigmas[i - 1 : i + 2])
                 estimate = clean + 0.5 * (clean - previous) * (after - now) / (now - before)

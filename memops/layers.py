@@ -1,22 +1,42 @@
 """Small layers that memories, objectives and backbones share."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .geometry import CAMERA_FEATURES
 
+DIRECTION, BEARING = slice(3, 6), slice(9, 12)
+"""Where `ray_features` puts its two unit vectors."""
+
 
 class CameraLinear(nn.Linear):
-    """Projects camera features in float32 under any precision: bfloat16 cannot tell 10.00 m from 10.03."""
+    """Projects camera features in float32 under any precision: bfloat16 cannot tell 10.00 m from 10.03.
 
-    def __init__(self, width: int, features: int = CAMERA_FEATURES) -> None:
-        super().__init__(features, width)
+    With `frequencies`, it also sees the sine and cosine of a ray's direction and bearing at each of them. A linear
+    function of a direction changes too slowly for attention to tell neighbouring rays apart.
+    """
+
+    def __init__(self, width: int, features: int = CAMERA_FEATURES, frequencies: Sequence[float] = ()) -> None:
+        waves = 2 * 6 * len(frequencies)
+        super().__init__(features + waves, width)
+        self.frequencies = tuple(frequencies)
+
+    def _with_waves(self, features: Tensor) -> Tensor:
+        vectors = torch.cat([features[..., DIRECTION], features[..., BEARING]], -1)
+        angles = torch.cat([frequency * vectors for frequency in self.frequencies], -1)
+        has_camera = vectors.any(-1, keepdim=True)  # all zero stands for no camera, and must stay so
+        return torch.cat([features, angles.sin(), angles.cos() * has_camera], -1)
 
     def forward(self, features: Tensor) -> Tensor:
         weight = self.weight
+        features = features.to(weight.device, torch.float32)
         with torch.autocast("cuda" if weight.is_cuda else "cpu", enabled=False):
-            projected = F.linear(features.to(weight.device, torch.float32), weight.float(), self.bias.float())
+            if self.frequencies:
+                features = self._with_waves(features)
+            projected = F.linear(features, weight.float(), self.bias.float())
         return projected.to(weight.dtype)
 
 

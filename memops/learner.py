@@ -1,23 +1,26 @@
 """One training step as one `forward`, so that DDP's and FSDP's hooks see all of it."""
 
 from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .errors import MemopsError
 from .interfaces import Chunk, Evidence, Objective
 from .model import WorldModel
-from .values import Cameras, Frames
+from .values import Cameras, Frames, Tokens
+
+FLOW = "flow"
 
 
 @attrs.frozen(eq=False)
 class Batch:
     """Training samples, with every random draw already made.
 
-    `level` [B] is uniform in [0, 1]. `probe` is the camera of one history frame. `features` has the
-    teacher's view of that frame under "history", and of the targets under "target".
+    `level` [B] in [0, 1] gives the noise level, through the sampler's shift. `probe` is the camera of one history
+    frame. `features` has the teacher's view of that frame under "history", and of the targets under "target".
     """
 
     history: Frames
@@ -28,6 +31,10 @@ class Batch:
     features: Mapping[str, Tensor]
     text: Tensor | None
     read_seed: int
+    own_noise: Tensor | None = None
+    """Noise [B, n, C, H, W], from which the model generates the history's newest n frames in place of the true ones."""
+    loss: Literal["velocity", "clean"] = "velocity"
+    """Whose squared error is the flow loss."""
 
 
 class Learner(nn.Module):
@@ -35,28 +42,101 @@ class Learner(nn.Module):
 
     def __init__(self, model: WorldModel, objectives: Mapping[str, Objective]) -> None:
         super().__init__()
+        if FLOW in objectives:
+            raise MemopsError(f"an objective cannot be named '{FLOW}', which is the backbone's loss")
         self.model, self.objectives = model, nn.ModuleDict(objectives)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The losses to add up, by name."""
-        model, history, target = self.model, batch.history, batch.target
-        backbone, sampler = model.backbone, model.config.sampler
-        state = model.memory.write(None, history, backbone)
-        tokens = model.recall(state, target.cameras, torch.Generator().manual_seed(batch.read_seed))
-        first, newest = history.cameras.take([0]), history.cameras.take([-1])
-        chunk = Chunk(target.cameras, target.actions, first, newest, model.config.memory_frames)
+        """The losses to add up, by name: the flow loss, each objective's, and the memory's own."""
+        model, target = self.model, batch.target
+        generator = torch.Generator().manual_seed(batch.read_seed)
+        state, history = self._remember(batch, generator)
+        tokens, prepared = self._prepare(state, history, target, batch.text, generator)
 
-        clean, noise, sigma = (x.to(model.device) for x in (target.latents, batch.noise, sampler.sigma(batch.level)))
         taps: list[Tensor] = []
-        velocity = backbone.denoise(
-            backbone.prepare(tokens, batch.text, chunk),
-            torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1)),
-            sampler.timestep(sigma),
-            taps if "target" in batch.features else None,
-        )
-        losses = {"flow": F.mse_loss(velocity.float(), noise - clean)}
+        tapped = any(objective.frames == "target" for objective in self.objectives.values())
+        losses = {FLOW: self._flow_loss(prepared, batch, taps if tapped else None)}
         for name, objective in self.objectives.items():
             frames = str(objective.frames)
-            cameras = batch.probe if frames == "history" else target.cameras
-            losses[name] = objective(Evidence(tokens, newest, cameras, batch.features[frames], taps))
+            if objective.needs_teacher and frames not in batch.features:
+                raise MemopsError(f"the objective '{name}' needs a teacher's features of the {frames} frames")
+            evidence = Evidence(
+                memory=tokens,
+                origin=history.cameras.take([-1]),
+                cameras=batch.probe if frames == "history" else target.cameras,
+                features=batch.features[frames] if objective.needs_teacher else None,
+                activations=taps,
+            )
+            losses[name] = _scalar(objective(evidence), f"the objective '{name}'")
+
+        for name, loss in model.memory_losses(state, history).items():
+            if name in losses:
+                raise MemopsError(f"the memory's loss '{name}' has the name of another loss. Rename it.")
+            losses[name] = _scalar(loss, f"the memory's loss '{name}'")
         return losses
+
+    def _remember(self, batch: Batch, generator: torch.Generator) -> tuple[Any, Frames]:
+        """The memory's state, and the history that wrote it.
+
+        As in a rollout, true frames are written at once, and then each chunk that the model generates.
+        """
+        model, whole_history = self.model, batch.history
+        if batch.own_noise is None:
+            return model.write(None, whole_history), whole_history
+        true_frames = len(whole_history) - batch.own_noise.shape[1]
+        if true_frames < 1:
+            raise MemopsError(f"own_noise must leave at least one of the history's {len(whole_history)} frames true")
+        history = whole_history.take(slice(true_frames))
+        state = model.write(None, history)
+        for noise in batch.own_noise.split(len(batch.target), 1):
+            replaced = whole_history.take(slice(len(history), len(history) + noise.shape[1]))
+            with torch.no_grad():
+                _, prepared = self._prepare(state, history, replaced, batch.text, generator)
+                latents = self._guess(prepared, noise)
+            # Autocast would reuse the weights that it cast just now, which carry no gradient.
+            torch.clear_autocast_cache()
+            frames = Frames(latents, replaced.cameras, replaced.actions, torch.zeros_like(replaced.observed))
+            state = model.write(state, frames)
+            history = Frames.cat([history, frames])
+        return state, history
+
+    def _prepare(
+        self, state: Any, history: Frames, target: Frames, text: Tensor | None, generator: torch.Generator
+    ) -> tuple[Tokens, Any]:
+        """The memory's tokens, and the backbone's constants, for the cameras and actions of `target`."""
+        tokens = self.model.recall(state, target.cameras, generator)
+        chunk = Chunk(
+            cameras=target.cameras,
+            actions=target.actions,
+            first=history.cameras.take([0]),
+            newest=history.cameras.take([-1]),
+            start=self.model.config.memory_frames,
+        )
+        return tokens, self.model.backbone.prepare(tokens, text, chunk)
+
+    def _guess(self, prepared: Any, noise: Tensor) -> Tensor:
+        """Latents from one sampling step, on the device of `noise`."""
+        model = self.model
+        sampler = attrs.evolve(model.config.sampler, steps=1)
+        latents = sampler.sample(lambda z, time: model.backbone.denoise(prepared, z, time), noise.to(model.device))
+        return latents.to(noise.device)
+
+    def _flow_loss(self, prepared: Any, batch: Batch, taps: list[Tensor] | None) -> Tensor:
+        model, sampler = self.model, self.model.config.sampler
+        clean, noise = batch.target.latents.to(model.device), batch.noise.to(model.device)
+        sigma = sampler.sigma(batch.level).to(model.device)
+        per_sample = sigma.view(-1, 1, 1, 1, 1)
+        noisy = torch.lerp(clean, noise, per_sample)
+        velocity = model.backbone.denoise(prepared, noisy, sampler.timestep(sigma), taps)
+        error = velocity.float() - (noise - clean)
+        if batch.loss == "clean":  # clean = noisy - σ · velocity
+            error = per_sample * error
+        return error.square().mean()
+
+
+def _scalar(loss: object, what: str) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise MemopsError(f"{what} must be a scalar tensor, not {type(loss).__name__}")
+    if loss.ndim:
+        raise MemopsError(f"{what} must be a scalar, not of shape {list(loss.shape)}. Take its mean.")
+    return loss

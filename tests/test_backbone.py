@@ -127,7 +127,7 @@ def test_a_rollout_passes_1024_latents(memory, config):
     rollout = Rollout(model)
     rollout.observe(random_frames(1084))
     frames = [rollout.step(walk(2)) for _ in range(2)]
-    assert len(rollout.state) == 1088 and frames[-1].latents.isfinite().all()
+    assert rollout.state.indices().max() == 1087 and frames[-1].latents.isfinite().all()
 
 
 def test_a_size_that_wan_cannot_take_names_the_nearest_and_an_odd_grid_works():

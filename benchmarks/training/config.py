@@ -23,6 +23,14 @@ class TrainConfig:
     replay: float = between(0.0, 0, 1)
     recolour: bool = False
     drift: float = between(0.0, 0)
+    noise_shift: float = between(1.0, 1e-3)
+    """Training's noise levels have `sampler.shift` times this shift."""
+    loss: Literal["velocity", "clean"] = "velocity"
+    """Whose squared error is the flow loss. The clean latent's is the velocity's, times σ²."""
+    own_history: float = between(0.0, 0, 1)
+    """The share of steps in which the model generates the newest chunks of the history itself."""
+    own_chunks: int = between(4, 1)
+    """The most chunks that it then generates."""
     bfloat16: bool = True
     recompute: bool = True
     parallel: Literal["ddp", "fsdp"] = "ddp"

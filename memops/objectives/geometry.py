@@ -56,11 +56,15 @@ class Geometry(Objective):
         return torch.cat(rays(cameras.relative_to(origin), cell_centres(*self.grid)), -1)
 
     def forward(self, evidence: Evidence) -> Tensor:
-        x = self.ray_mlp(self.rays(evidence.cameras, evidence.origin).flatten(0, 1)) + self.grid_embedding  # Eq. 11
-        memory = self.memory_proj(evidence.memory.values).repeat_interleave(len(evidence.cameras), 0)
+        queries = self.rays(evidence.cameras, evidence.origin).flatten(0, 1)
+        x = self.ray_mlp(queries) + self.grid_embedding  # Eq. 11
+        memory = self.memory_proj(evidence.memory.values.to(self.grid_embedding))
+        memory = memory.repeat_interleave(len(evidence.cameras), 0)
         x = x + self.cross_attention(self.norm_cross(x), memory)  # Eq. 12-13
         normed = self.norm_self(x)
         x = x + self.self_attention(normed, normed)
-        predicted = self.out(self.norm_out(x + self.ffn(self.norm_ffn(x)))).float()
+        x = x + self.ffn(self.norm_ffn(x))
+        predicted = self.out(self.norm_out(x)).float()
+        assert evidence.features is not None
         wanted = evidence.features.detach().to(predicted).reshape_as(predicted)
         return self.config.weight * (1 - F.cosine_similarity(predicted, wanted, dim=-1).mean())  # Eq. 14

@@ -34,9 +34,12 @@ class GeometryForcing(Objective):
             raise MemopsError("geometry-forcing needs activations: the backbone's denoise must fill `taps`")
         hidden = evidence.activations[int(self.config.depth * (len(evidence.activations) - 1))]
         hidden = F.interpolate(rearrange(hidden, "b t h w d -> (b t) d h w"), self.grid, mode="bilinear")
-        projected = self.project(hidden.movedim(1, -1)).float()
+        weight = self.project.get_parameter("0.weight")
+        projected = self.project(hidden.movedim(1, -1).to(weight)).float()
+        assert evidence.features is not None
         wanted = evidence.features.detach().to(projected).flatten(0, 1)
         angular = -F.cosine_similarity(projected, wanted, dim=-1).mean()
         # The mean is over channels too, so that the weight means the same for teachers of any width.
-        scale = F.mse_loss(self.rescale(F.normalize(projected, dim=-1)).float(), wanted)
+        rescaled = self.rescale(F.normalize(projected, dim=-1).to(weight))
+        scale = F.mse_loss(rescaled.float(), wanted)
         return self.config.angular * angular + self.config.scale * scale

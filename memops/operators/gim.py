@@ -1,5 +1,7 @@
 """GIM-World's memory (arXiv 2606.02436): prune the history, then encode it into a fixed set of tokens."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal
 
 import attrs
@@ -16,6 +18,9 @@ from ..layers import CameraLinear, default_heads, mlp
 from ..pruning import KernelName, Rule, prune
 from ..values import Cameras, Frames, Tokens, grid_positions
 
+_TOKENS_A_CALL = 2**15
+"""The feed-forward layer widens each token fourfold, so it takes a long history in parts."""
+
 
 @attrs.frozen
 class GimConfig:
@@ -30,6 +35,18 @@ class GimConfig:
     origin: Literal["newest", "first"] = "newest"
     seed_cameras: bool = False
     attention: Backend = "auto"
+    seed_queries: bool = True
+    """Add evenly spaced history frames to the queries, as the authors' release does and their paper does not."""
+    query_scale: float = between(0.02, 0)
+    """The queries' standard deviation at the start of training."""
+    camera_scale: float = between(1.0, 0)
+    """The camera embedding starts this many times as large as a usual linear layer."""
+    ray_frequencies: tuple[float, ...] = between((), 0)
+    """The camera embedding also sees sines and cosines of each ray at these frequencies."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.seed_cameras and not self.seed_queries:
+            raise MemopsError("seed_cameras keeps the cameras of the queries' seed frames, so set seed_queries=true")
 
 
 class Block(nn.Module):
@@ -66,7 +83,15 @@ class Block(nn.Module):
 
         update = rearrange(self.expand_proj(update), "b t h w (p q d) -> b t (h p) (w q) d", p=s, q=s)
         z = z[:, :frames] + update[:, :, :rows, :columns]
-        return z if self.config.compact_ffn else z + self.ffn(self.norm_ffn(z))
+        return z if self.config.compact_ffn else self._feed_forward(z)
+
+    def _feed_forward(self, z: Tensor) -> Tensor:
+        """Eq. 10, on a few frames of z [B, T, h, w, d] at a time."""
+        batch, _, rows, columns, _ = z.shape
+        frames_a_call = max(_TOKENS_A_CALL // (batch * rows * columns), 1)
+        if z.shape[1] <= frames_a_call:
+            return z + self.ffn(self.norm_ffn(z))
+        return torch.cat([part + self.ffn(self.norm_ffn(part)) for part in z.split(frames_a_call, 1)], 1)
 
 
 class Gim(MemoryOperator):
@@ -80,32 +105,49 @@ class Gim(MemoryOperator):
         self.heads = config.heads or default_heads(width)
         if width % (2 * self.heads):
             raise MemopsError(f"gim: a width of {width} does not split into {self.heads} heads of even width")
-        self.memory_queries = nn.Parameter(0.02 * torch.randn(budget, width))
-        self.camera_embed = CameraLinear(width)
+        self.memory_queries = nn.Parameter(config.query_scale * torch.randn(budget, width))
+        self.camera_embed = CameraLinear(width, frequencies=config.ray_frequencies)
+        with torch.no_grad():
+            self.camera_embed.weight.mul_(config.camera_scale)
         self.blocks = nn.ModuleList(Block(width, self.heads, config) for _ in range(config.layers))
+
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        return list(self.blocks)
+
+    def _pruned(self, cameras: Cameras) -> Tensor:
+        """Eq. 15-18: the indices [B, K] of the frames to encode."""
+        config = self.config
+        return prune(cameras, config.keep, config.pruning, kernel=config.kernel, max_candidates=config.max_candidates)
+
+    def sources(self, state: Frames, target: Cameras, tokens: Tokens) -> Tensor:
+        """Every token draws on all the frames that pruning kept."""
+        return self._pruned(state.cameras)
 
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         config = self.config
-        index = prune(
-            state.cameras, config.keep, config.pruning, kernel=config.kernel, max_candidates=config.max_candidates
-        )
+        index = self._pruned(state.cameras)
         kept = state.take(index)
         origin = state.cameras.take([0 if config.origin == "first" else -1])
         patches = embed.patches(kept.latents)
         slots, rows, columns = self.grid(embed)
 
-        # Eq. 5-6. Each frame of queries starts from a history frame, without its camera.
-        seeds = torch.arange(slots) * (len(kept) - 1) // max(slots - 1, 1)
-        queries = self.memory_queries[: slots * rows * columns].view(slots, rows, columns, -1) + patches[:, seeds]
-        z = torch.cat([queries, patches + self.camera_embed(embed.cameras(kept.cameras, origin))], 1)
+        # Eq. 5-6. Only the history has cameras.
+        history = patches + self.camera_embed(embed.cameras(kept.cameras, origin))
+        queries = self.memory_queries[: slots * rows * columns].view(slots, rows, columns, -1)
+        queries = queries.expand(len(patches), -1, -1, -1, -1)
+        seeds = torch.arange(slots, device="cpu") * (len(kept) - 1) // max(slots - 1, 1)
+        if config.seed_queries:
+            queries = queries + patches[:, seeds]
+        z = torch.cat([queries, history], 1)
 
         # Queries and history each count time from 0.
-        cells = (-(-rows // config.stride), -(-columns // config.stride))
+        cells = (math.ceil(rows / config.stride), math.ceil(columns / config.stride))
         positions = torch.cat([grid_positions(slots, *cells), grid_positions(len(kept), *cells)])
         table = rotary(positions, self.width // self.heads).to(z.device)
         for block in self.blocks[:-1]:
-            z = block(z, table, z.shape[1])
-        z = self.blocks[-1](z, table, slots)  # nothing reads the history's rows after this
+            z = block(z, table, frames=z.shape[1])
+        z = self.blocks[-1](z, table, frames=slots)  # nothing reads the history's rows after this
 
         cameras = kept.cameras.take(seeds) if config.seed_cameras else None
-        return Tokens.from_grid(z, 0, cameras, index[:, seeds])
+        source = index[:, seeds] if config.seed_queries else None
+        return Tokens.from_grid(z, start=0, cameras=cameras, source=source)

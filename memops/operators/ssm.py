@@ -1,5 +1,6 @@
 """A state-space memory after VideoSSM (arXiv 2512.04519), adapted to hand a backbone tokens."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 
 from ..config import between
 from ..errors import MemopsError
-from ..geometry import CAMERA_FEATURES
 from ..interfaces import Embed, LatentShape, MemoryOperator
 from ..layers import CameraLinear, default_heads
 from ..values import Cameras, Frames, Tokens
@@ -22,6 +22,12 @@ _TOKENS_A_PASS = 2**15
 class SsmConfig:
     window: float = between(0.5, 0, 1)
     heads: int | None = between(None, 1)
+    query_scale: float = between(0.02, 0)
+    """The queries' standard deviation at the start of training."""
+    camera_scale: float = between(6.0, 0)
+    """The camera embedding's first layer starts this many times as large as a usual one."""
+    ray_frequencies: tuple[float, ...] = between((), 0)
+    """The camera embedding also sees sines and cosines of each ray at these frequencies."""
 
 
 def delta_rule(state: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor, chunk: int = 32) -> Tensor:
@@ -36,14 +42,24 @@ def delta_rule(state: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor,
         F.pad(x, (0, 0, 0, pad)).unflatten(2, (-1, chunk)) for x in (k, v, beta[..., None], decay[..., None])
     )
     faded = decay.cumsum(3)
-    mixing = (beta * k) @ k.mT * (faded - faded.mT).clamp_max(0).exp()
+    fade_between = (faded - faded.mT).clamp_max(0).exp()
+    mixing = (beta * k) @ k.mT * fade_between
     inputs = beta * torch.cat([v, k * faded.exp()], -1)
     solved = torch.linalg.solve_triangular(mixing, inputs, upper=False, unitriangular=True)
-    added, erased = ((k * (faded[..., -1:, :] - faded).exp()).mT @ solved).split([v.shape[-1], k.shape[-1]], -1)
-    kept = faded[..., -1:, :].exp() * torch.eye(k.shape[-1], device=k.device) - erased
+    faded_in_all = faded[..., -1:, :]
+    keys_at_end = k * (faded_in_all - faded).exp()
+    added, erased = (keys_at_end.mT @ solved).split([v.shape[-1], k.shape[-1]], -1)
+    kept = faded_in_all.exp() * torch.eye(k.shape[-1], device=k.device) - erased
     for keep, add in zip(kept.unbind(2), added.unbind(2)):
         state = keep @ state + add
     return state
+
+
+class Recomputable(nn.Module):
+    """Calls a function. It has no weights, and marks that call as one which training may recompute."""
+
+    def forward(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return function(*arguments)
 
 
 class Ssm(MemoryOperator):
@@ -53,27 +69,47 @@ class Ssm(MemoryOperator):
 
     def __init__(self, config: SsmConfig, *, width: int, latent_shape: LatentShape, budget: int) -> None:
         super().__init__(config, width=width, latent_shape=latent_shape, budget=budget)
-        self.heads = heads = config.heads or default_heads(width)
+        heads = config.heads or default_heads(width)
         if width % heads:
             raise MemopsError(f"ssm: a width of {width} does not split into {heads} heads")
-        self.queries = nn.Parameter(0.02 * torch.randn(budget, width))
+        self.heads = heads
+        self.queries = nn.Parameter(config.query_scale * torch.randn(budget, width))
         # Linear attention tells rays apart only as well as its keys do, so their embedding is not linear.
-        self.camera_embed = nn.Sequential(CameraLinear(width, CAMERA_FEATURES), nn.GELU(), nn.Linear(width, width))
+        camera_layer = CameraLinear(width, frequencies=config.ray_frequencies)
+        self.camera_embed = nn.Sequential(camera_layer, nn.GELU(), nn.Linear(width, width))
         self.norm = nn.LayerNorm(width)
         self.to_q, self.to_k, self.to_v, self.gate, self.out = (nn.Linear(width, width) for _ in range(5))
         self.to_beta, self.to_decay = nn.Linear(width, heads), nn.Linear(width, heads)
         self.norm_out = nn.RMSNorm(width // heads, eps=1e-6)
         # At first, the heads remember for about 30 to 300 budgets' worth of tokens.
         self.log_rate = nn.Parameter(-(budget * torch.logspace(1.5, 2.5, heads)).log())
+        self.one_pass = Recomputable()
         with torch.no_grad():  # a query starts out matching the keys written along the same ray
             self.to_q.load_state_dict(self.to_k.state_dict())
-            self.get_parameter("camera_embed.0.weight").mul_(6)
+            camera_layer.weight.mul_(config.camera_scale)
+
+    def repeated_blocks(self) -> Sequence[nn.Module]:
+        """When passes are recomputed, training holds one small matrix for each, and none of their tokens."""
+        return [self.one_pass]
 
     def _split(self, x: Tensor) -> Tensor:
         return rearrange(x, "b n (h c) -> b h n c", h=self.heads).float()
 
     def _window(self, slots: int) -> int:
         return max(1, min(round(self.config.window * slots), slots - 1))
+
+    def _absorb(self, matrix: Tensor, frames: Frames, origin: Cameras, embed: Embed) -> Tensor:
+        """The state [B, heads, dk, dv] after every token of `frames`, each keyed by its ray."""
+        where = self.camera_embed(embed.cameras(frames.cameras, origin))
+        tokens = self.norm(embed.patches(frames.latents) + where)
+        keys = self.to_k(where).expand_as(tokens).flatten(1, 3)
+        tokens = tokens.flatten(1, 3)
+        k = F.normalize(self._split(keys), dim=-1)
+        v = self._split(self.to_v(tokens))
+        beta = self.to_beta(tokens).sigmoid()
+        decay = -self.log_rate.exp() * F.softplus(self.to_decay(tokens))
+        with torch.autocast("cuda" if k.is_cuda else "cpu", enabled=False):
+            return delta_rule(matrix, k, v, beta.mT.float(), decay.mT.float())
 
     def write(self, state: dict[str, Any] | None, frames: Frames, embed: Embed) -> dict[str, Any]:
         slots, rows, columns = self.grid(embed)
@@ -82,18 +118,13 @@ class Ssm(MemoryOperator):
             matrix = self.queries.new_zeros(len(frames.latents), self.heads, side, side, dtype=torch.float32)
             state = {"matrix": matrix, "origin": frames.cameras.take([0]), "seen": 0}
         window = Frames.cat([state["window"], frames]) if "window" in state else frames
-        leaving, matrix = max(len(window) - self._window(slots), 0), state["matrix"]
-        for index in torch.arange(leaving).split(max(_TOKENS_A_PASS // (rows * columns), 1)) if leaving else ():
-            old = window.take(index)
-            where = self.camera_embed(embed.cameras(old.cameras, state["origin"]))
-            h = self.norm(embed.patches(old.latents) + where)
-            keys = self.to_k(where).expand_as(h).flatten(1, 3)
-            h = h.flatten(1, 3)
-            k, v = F.normalize(self._split(keys), dim=-1), self._split(self.to_v(h))
-            beta, decay = self.to_beta(h).sigmoid(), -self.log_rate.exp() * F.softplus(self.to_decay(h))
-            with torch.autocast("cuda" if k.is_cuda else "cpu", enabled=False):
-                matrix = delta_rule(matrix, k, v, beta.mT.float(), decay.mT.float())
-        window = window.take(torch.arange(leaving, len(window)))
+        leaving = max(len(window) - self._window(slots), 0)
+        frames_a_pass = max(_TOKENS_A_PASS // (rows * columns), 1)
+        matrix = state["matrix"]
+        for start in range(0, leaving, frames_a_pass):
+            old = window.take(slice(start, min(start + frames_a_pass, leaving)))
+            matrix = self.one_pass(self._absorb, matrix, old, state["origin"], embed)
+        window = window.take(slice(leaving, None)).clone()  # a view would keep the frames that left alive
         return {**state, "matrix": matrix, "window": window, "seen": state["seen"] + len(frames)}
 
     def read(self, state: dict[str, Any], target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
@@ -101,13 +132,17 @@ class Ssm(MemoryOperator):
         local = self.select(state["window"], slice(None), embed)
         assert local.source is not None
         local = attrs.evolve(local, source=local.source + state["seen"] - len(state["window"]))
-        if (count := slots - self._window(slots)) == 0:
+        count = slots - self._window(slots)
+        if count == 0:
             return local
 
         # Each frame of learned queries asks what one of the target cameras would see.
-        asked = target.take((2 * torch.arange(count) + 1) * len(target) // (2 * count))
-        h = self.queries[: count * rows * columns].view(count, rows, columns, -1)
-        h = h + self.camera_embed(embed.cameras(asked, state["origin"]))
-        found = F.normalize(self._split(self.to_q(h).flatten(1, 3)), dim=-1) @ state["matrix"]
-        found = rearrange(self.norm_out(found.to(h.dtype)), "b h n c -> b n (h c)").view_as(h)
-        return Tokens.cat([Tokens.from_grid(self.out(found * F.silu(self.gate(h) + 1)), 0, asked), local])
+        evenly_spaced = (2 * torch.arange(count, device="cpu") + 1) * len(target) // (2 * count)
+        asked = target.take(evenly_spaced)
+        queries = self.queries[: count * rows * columns].view(count, rows, columns, -1)
+        queries = queries + self.camera_embed(embed.cameras(asked, state["origin"]))
+        q = F.normalize(self._split(self.to_q(queries).flatten(1, 3)), dim=-1)
+        found = self.norm_out((q @ state["matrix"]).to(queries.dtype))
+        found = rearrange(found, "b h n c -> b n (h c)").view_as(queries)
+        values = self.out(found * F.silu(self.gate(queries) + 1))
+        return Tokens.cat([Tokens.from_grid(values, start=0, cameras=asked), local])
