@@ -1,0 +1,69 @@
+"""WorldPlay (Tencent-Hunyuan/HY-WorldPlay): the first chunk, the newest frames, and one chunk found by overlap."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from ..config import between
+from ..geometry import cell_centres, project, unproject
+from ..interfaces import Embed, MemoryOperator
+from ..values import Cameras, Frames, Tokens
+
+_CHUNK_SHARE = 4 / 20
+"""Of the budget. The original has chunks of 4 latents, in a memory of 20."""
+_RAYS, _SHELLS = (4, 6), 5
+"""Overlap is measured at this many distances along each of a grid of rays."""
+
+
+@attrs.frozen
+class WorldPlayConfig:
+    radius: float = between(8.0, 1e-3)
+    """How far a camera sees, in metres."""
+
+
+def overlap(views: Cameras, target: Cameras, radius: float) -> Tensor:
+    """[B, T]: the share of a target's view within `radius` that each of T views has too, averaged over targets."""
+    origin = target.take([0])  # float32 is exact enough only near the origin
+    views, target = views.relative_to(origin), target.relative_to(origin)
+    rays = unproject(target, cell_centres(*_RAYS))
+    lengths = rays.norm(dim=-1, keepdim=True)
+
+    # Shells of equal volume. A cell's solid angle falls with the cube of its ray's length.
+    distances = radius * ((torch.arange(_SHELLS, device="cpu") + 0.5) / _SHELLS) ** (1 / 3)
+    offsets = (rays / lengths)[..., None, :] * distances[:, None]
+    points = (target.positions[:, :, None, None] + offsets).flatten(1, 3).float()
+    volumes = lengths.pow(-3).expand(-1, -1, -1, _SHELLS)
+    volumes = (volumes / volumes.sum((2, 3), keepdim=True)).flatten(1)
+
+    in_view = project(views, points[:, None])[1]
+    in_range = torch.cdist(views.positions.float(), points) < radius
+    return ((in_view & in_range) * volumes[:, None]).sum(-1) / len(target)
+
+
+class WorldPlay(MemoryOperator):
+    """WorldPlay: the first chunk, the newest frames, and the one other chunk that best overlaps the targets."""
+
+    Config = WorldPlayConfig
+
+    def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
+        slots = self.grid(embed)[0]
+        if len(state) <= slots or slots == 1:
+            return self.select(state, slice(-slots, None), embed)
+        with torch.autocast("cpu", enabled=False):
+            index = self.retrieve(state.cameras, target, slots)
+        return self.select(state, index, embed)
+
+    def retrieve(self, history: Cameras, target: Cameras, slots: int) -> Tensor:
+        """Ascending indices [B, slots] into a history that is longer than `slots`."""
+        chunk = max(round(_CHUNK_SHARE * slots), 1)
+        first = chunk if slots > 2 else 0
+        window_start = len(history) - (slots - first - chunk)
+
+        # The last candidate moves back, so that it does not reach into the window.
+        starts = torch.arange(first, window_start, chunk, device="cpu").clamp_max(window_start - chunk)
+        probes = sorted({0, chunk // 2})
+        scores = [overlap(history.take(starts + probe), target, self.config.radius) for probe in probes]
+        best = starts[torch.stack(scores).mean(0).argmax(1)]
+
+        frames = torch.arange(len(history), device="cpu").expand(len(best), -1)
+        return torch.cat([frames[:, :first], best[:, None] + frames[:, :chunk], frames[:, window_start:]], 1)
