@@ -60,7 +60,7 @@ def test_worldplay_measures_overlap_as_points_drawn_in_a_ball_do():
     points = 16 * torch.rand(1, 1, 100_000, 3, generator=torch.Generator().manual_seed(0)).double() - 8
     points = points[:, :, project(target, points)[1][0, 0] & (points.norm(dim=-1)[0, 0] < 8)]
     seen = project(views, points)[1] & ((points - views.positions[:, :, None]).norm(dim=-1) < 8)
-    torch.testing.assert_close(worldplay.overlap(views, target, 8.0), seen.double().mean(-1), atol=0.07, rtol=0)
+    torch.testing.assert_close(worldplay.overlap(views, target, 8.0), seen.double().mean(-1), atol=0.04, rtol=0)
 
 
 def test_the_ttt_update_equals_autograds():

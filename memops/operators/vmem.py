@@ -20,6 +20,8 @@ _VOXEL_SHIFT = 0.382
 """Walls often stand at round coordinates, where rounding errors would split them between two voxels."""
 _LEAST_RADIUS = 0.7
 """In voxels. A surfel stands for its whole voxel, or a wall would have gaps."""
+_LEAST_SHARE = 0.3
+"""Of the best frame's votes, for a candidate. A few rays slip between discs, and vote for what is behind a wall."""
 _UNSEEN = -1
 
 # The columns of a table of surfels.
@@ -177,7 +179,7 @@ class Vmem(MemoryOperator):
         target = target.take([(2 * i + 1) * len(target) // (2 * count) for i in range(count)])
         votes = self.votes(state, target)
         least = votes.topk(min(self.config.candidates, len(history))).values[..., -1:]
-        is_candidate = (votes >= least) & (votes > 0)
+        is_candidate = (votes >= least) & (votes > _LEAST_SHARE * votes.amax(-1, keepdim=True))
         distance = _pose_distance(target, history)
         order = torch.arange(len(history), device="cpu")
 

@@ -2,17 +2,20 @@
 
 import attrs
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..config import between
-from ..geometry import cell_centres, project, unproject
+from ..geometry import project, unproject
 from ..interfaces import Embed, MemoryOperator
 from ..values import Cameras, Frames, Tokens
 
 _CHUNK_SHARE = 4 / 20
 """Of the budget. The original has chunks of 4 latents, in a memory of 20."""
-_RAYS, _SHELLS = (4, 6), 5
-"""Overlap is measured at this many distances along each of a grid of rays."""
+_POINTS = 128
+"""How many points in each target's view measure overlap."""
+_LATTICE = (1 / _POINTS, 0.7548776662, 0.5698402910)
+"""Steps whose multiples, modulo 1, fill a cube evenly. The last two come from the plastic number."""
 
 
 @attrs.frozen
@@ -25,15 +28,14 @@ def overlap(views: Cameras, target: Cameras, radius: float) -> Tensor:
     """[B, T]: the share of a target's view within `radius` that each of T views has too, averaged over targets."""
     origin = target.take([0])  # float32 is exact enough only near the origin
     views, target = views.relative_to(origin), target.relative_to(origin)
-    rays = unproject(target, cell_centres(*_RAYS))
+    steps = torch.arange(_POINTS, device="cpu")[:, None] + 0.5
+    cube = steps * torch.tensor(_LATTICE, dtype=torch.float64, device="cpu") % 1
+    rays = unproject(target, cube[:, :2])
     lengths = rays.norm(dim=-1, keepdim=True)
-
-    # Shells of equal volume. A cell's solid angle falls with the cube of its ray's length.
-    distances = radius * ((torch.arange(_SHELLS, device="cpu") + 0.5) / _SHELLS) ** (1 / 3)
-    offsets = (rays / lengths)[..., None, :] * distances[:, None]
-    points = (target.positions[:, :, None, None] + offsets).flatten(1, 3).float()
-    volumes = lengths.pow(-3).expand(-1, -1, -1, _SHELLS)
-    volumes = (volumes / volumes.sum((2, 3), keepdim=True)).flatten(1)
+    distances = radius * cube[:, 2:] ** (1 / 3)
+    points = (target.positions[:, :, None] + distances * rays / lengths).flatten(1, 2).float()
+    # Points are even over the image, and a pixel's solid angle falls with the cube of its ray's length.
+    volumes = F.normalize(lengths[..., 0] ** -3, p=1, dim=-1).flatten(1)
 
     in_view = project(views, points[:, None])[1]
     in_range = torch.cdist(views.positions.float(), points) < radius
