@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,18 +11,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memops import MemopsError, hub
+from memops.release import FIRST_DIFFUSERS_WITH_WAN, WAN
 
 from .wan_conditions import WanConfig
 
 
-def _require(base: str | None, part: str) -> str:
+def diffusers_class(name: str) -> Any:
+    """One of diffusers' Wan classes, or an error that says which version has it."""
+    return hub.library_class("diffusers", name, since=FIRST_DIFFUSERS_WITH_WAN)
+
+
+def _locate(base: str | None, part: str) -> Path:
     if base is None:
         raise MemopsError(f"Wan's {part} comes from a pretrained pipeline. Set base to its folder or hub id.")
-    return base
+    try:
+        return hub.locate(base, part)
+    except hub.MissingSubfolder:
+        # The usual cause is Wan's original download, which holds Wan2.1_VAE.pth and no folder for each part.
+        raise MemopsError(
+            f"{base}: has no folder '{part}', so it is not a whole pipeline in diffusers' layout. "
+            f"Wan's original layout cannot be read: set base to the copy whose name ends in -Diffusers, such as {WAN}."
+        ) from None
 
 
 def load_part(cls: Any, base: str | None, part: str, dtype: torch.dtype = torch.float32) -> Any:
-    return hub.load_model(cls, hub.locate(_require(base, part), part), dtype=dtype)
+    return hub.load_model(cls, _locate(base, part), dtype=dtype)
 
 
 def half_on_gpu(device: torch.device) -> torch.dtype:
@@ -29,9 +43,7 @@ def half_on_gpu(device: torch.device) -> torch.dtype:
 
 
 def build_transformer(config: WanConfig, channels: int) -> Any:
-    from diffusers import WanTransformer3DModel
-
-    return WanTransformer3DModel(
+    return diffusers_class("WanTransformer3DModel")(
         patch_size=(1, config.patch, config.patch),
         num_attention_heads=config.heads,
         attention_head_dim=config.width // config.heads,
@@ -47,19 +59,25 @@ def build_transformer(config: WanConfig, channels: int) -> Any:
 
 def load_transformer(base: str, config: WanConfig, channels: int) -> tuple[Any, WanConfig]:
     """The pretrained transformer, and `config` with its sizes."""
-    from diffusers import WanTransformer3DModel
+    stock = load_part(diffusers_class("WanTransformer3DModel"), base, "transformer")
+    return stock.requires_grad_(True), with_sizes_of(stock, config, channels, where=base)
 
-    stock = load_part(WanTransformer3DModel, base, "transformer")
+
+def with_sizes_of(stock: Any, config: WanConfig, channels: int, where: str) -> WanConfig:
+    """`config` with the sizes of a `WanTransformer3DModel`, which must denoise latents of `channels` from text."""
     own = stock.config
-    if own.in_channels != channels or own.image_dim is not None:
-        raise MemopsError(f"{base}: not a text-to-video model of {channels} channels. Use a Wan2.1 T2V pipeline.")
-    return stock.requires_grad_(True), attrs.evolve(
+    if own.in_channels != channels or (own.out_channels or channels) != channels or own.image_dim is not None:
+        raise MemopsError(f"{where}: not a text-to-video model of {channels} channels. Use a Wan2.1 T2V pipeline.")
+    frames, rows, columns = own.patch_size
+    if frames != 1 or rows != columns:
+        raise MemopsError(f"{where}: its patches are {frames}×{rows}×{columns}, and must be squares of one frame")
+    return attrs.evolve(
         config,
         width=own.num_attention_heads * own.attention_head_dim,
         ffn_width=own.ffn_dim,
         heads=own.num_attention_heads,
         layers=own.num_layers,
-        patch=own.patch_size[1],
+        patch=rows,
         freq_width=own.freq_dim,
         text_width=own.text_dim,
         eps=own.eps,
@@ -80,8 +98,7 @@ def encode_text(base: str | None, captions: Sequence[str], config: WanConfig, de
         return []
     from transformers import AutoTokenizer, UMT5EncoderModel
 
-    folder = hub.locate(_require(base, "tokenizer"), "tokenizer")
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(_locate(base, "tokenizer"), trust_remote_code=False)
     encoder = load_part(UMT5EncoderModel, base, "text_encoder", half_on_gpu(device)).to(device)
     if encoder.config.d_model != config.text_width:
         raise MemopsError(

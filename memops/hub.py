@@ -1,11 +1,23 @@
-"""Turn a folder or a Hugging Face id into a folder."""
+"""Pretrained models: their folders, by path or Hugging Face id, and the classes that load them."""
 
+import errno
+import importlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from .errors import MemopsError, one_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DTYPE_RENAMED = Version("4.56")
+"""From here on, transformers warns about `torch_dtype` and reads `dtype`."""
+
+
+class MissingSubfolder(MemopsError):
+    """The folder or hub id exists, and lacks the subfolder that was asked for."""
 
 
 def locate(
@@ -17,26 +29,60 @@ def locate(
     """The folder that holds `source`, or its `subfolder`. A hub id downloads only the `files` in it."""
     root = Path(source).expanduser()
     if not root.is_dir():
-        if isinstance(source, Path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        if isinstance(source, Path) or not _HUB_ID.fullmatch(source):
             raise MemopsError(f"{source}: no such folder. Give a folder, or a hub id such as owner/name.")
-        from huggingface_hub import snapshot_download
-
         patterns = [f"{subfolder}/{name}" if subfolder else name for name in files]
-        try:
-            root = Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
-        except Exception as error:  # the hub client raises its transport's errors as well as its own
-            raise MemopsError(
-                f"{source}: no such folder, and Hugging Face did not supply it ({one_line(error)[:90]}). "
-                "Check the name, network and login, or download it elsewhere and give the folder."
-            ) from error
-    folder = root / (subfolder or "")
-    if not folder.is_dir():
-        raise MemopsError(f"{source}: has no folder '{subfolder}'. Give the root of a whole download.")
-    return folder
+        root = _download(source, revision, patterns)
+    if subfolder and not (root / subfolder).is_dir():
+        raise MissingSubfolder(f"{source}: has no folder '{subfolder}'. Give the root of a whole download.")
+    return root / (subfolder or "")
+
+
+def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its transport's errors as well as its own
+        raise MemopsError(f"{hub_id}: {_why_not_downloaded(hub_id, revision, error)}") from error
+
+
+def _why_not_downloaded(hub_id: str, revision: str | None, error: Exception) -> str:
+    """The cause and the remedy. The client's own messages open with a request id, and end with the cause."""
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"is a gated model. Accept its terms at https://huggingface.co/{hub_id}, "
+            "and set HF_TOKEN to a token of that account."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "no such folder, nor such a model on Hugging Face. Check the name; for a private model, set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"has no revision '{revision}'. Give a branch, tag or commit of that model."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return f"the disk that holds {constants.HF_HUB_CACHE} is full. Free some of it, or set HF_HOME to another."
+    return (
+        f"no such folder, and Hugging Face did not supply it ({one_line(error)}). "
+        "Check the name, network and login, or download it elsewhere and give the folder."
+    )
+
+
+def library_class(library: str, name: str, since: str) -> Any:
+    """A class that `library` has from version `since`. A host project may have pinned an older one."""
+    module = importlib.import_module(library)
+    if Version(module.__version__).release < Version(since).release:
+        raise MemopsError(
+            f"{name} needs {library} {since} or newer, and {module.__version__} is installed. "
+            f"Run pip install '{library}>={since}'. The memories themselves work without it."
+        )
+    return getattr(module, name)
 
 
 def load_model(cls: Any, folder: Path, **options: Any) -> Any:
     """A frozen diffusers or transformers model, from safetensors alone and with no weight left random."""
+    if "dtype" in options and not _reads_dtype(cls):
+        options["torch_dtype"] = options.pop("dtype")
     try:
         model, found = cls.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
     except Exception as error:  # the two libraries have no common error
@@ -44,3 +90,9 @@ def load_model(cls: Any, folder: Path, **options: Any) -> Any:
     if missing := sorted(found["missing_keys"]):
         raise MemopsError(f"{folder}: lacks {missing[0]}. Check that it is the right model, and whole.")
     return model.requires_grad_(False).eval()
+
+
+def _reads_dtype(cls: Any) -> bool:
+    """Every diffusers reads `torch_dtype`, and the older ones ignore `dtype` without a word."""
+    library = importlib.import_module(cls.__module__.partition(".")[0])
+    return library.__name__ == "transformers" and Version(library.__version__) >= _DTYPE_RENAMED

@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from .errors import MemopsError, one_line
+from .hub import library_class
 from .storage import read_json, read_tensors
 
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+FIRST_DIFFUSERS_WITH_WAN = "0.33"
 
 QUIRKS: dict[str, dict[str, Any]] = {
     "backbone": {"cameras": "pose", "pose_axes": "unreal", "origin": "first", "memory_cameras": "targets"},
@@ -77,6 +79,7 @@ def translate(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def backbone_weights(folder: Path) -> dict[str, Tensor]:
     """The transformer, camera and action weights under the names that our backbone has for them."""
+    library_class("diffusers", "WanTransformer3DModel", since=FIRST_DIFFUSERS_WITH_WAN)
     from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 
     actions = read_tensors(folder / "action_embedding.safetensors")[0]
