@@ -10,6 +10,9 @@ from memops import Cameras, MemopsError, Teacher
 from memops.config import between
 from memops.interfaces import Size
 
+_TYPICAL_DEPTH = 4.0
+"""In metres. Its feature is 0, as is that of a quarter whose depth is wholly unknown."""
+
 
 @attrs.frozen
 class PatchConfig:
@@ -45,4 +48,9 @@ class Oracle(Colour):
     def forward(self, pixels: Tensor, cameras: Cameras, depth: Tensor | None = None) -> Tensor:
         if depth is None:
             raise MemopsError("the oracle teacher needs true depth. For footage without it, use dinov2 or colour.")
-        return torch.cat([super().forward(pixels, cameras), self.quarters((depth[:, :, None] / 4).log())], -1)
+        depth = depth[:, :, None].to(pixels.device)
+        known = depth > 0
+        log_depth = torch.where(known, depth / _TYPICAL_DEPTH, 1).log()
+        share_known = self.quarters(known.to(log_depth.dtype))
+        mean_log_depth = self.quarters(log_depth) / torch.where(share_known > 0, share_known, 1)
+        return torch.cat([super().forward(pixels, cameras), mean_log_depth], -1)

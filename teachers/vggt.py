@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import safetensors
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memops import MemopsError, hub
 from memops.config import between
@@ -26,8 +26,11 @@ _RENAMES = (
     (r"^norm\.", "layernorm."),
     (r"^blocks\.", "encoder.layer."),
     (r"\.ls(\d)\.gamma", r".layer_scale\1.lambda1"),
-    (r"\.attn\.proj", ".attention.o_proj"),
 )
+_HEAD_WIDTH = 64
+# The names of an attention's query, key, value and output layers. transformers changed them within version 5.
+_FLAT_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_NESTED_ATTENTION = ("attention.query", "attention.key", "attention.value", "output.dense")
 
 
 @attrs.frozen
@@ -40,17 +43,19 @@ class VggtConfig:
     layers: int = between(24, 1, 256)
 
 
-def convert(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The encoder's weights under transformers' names."""
+def convert(weights: Mapping[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """The encoder's weights under the names that `network`, one of transformers', has for them."""
+    is_flat = any(".q_proj." in name for name in network.state_dict())
+    *inputs, output = _FLAT_ATTENTION if is_flat else _NESTED_ATTENTION
     converted = {}
     for name, tensor in weights.items():
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         if ".attn.qkv" in name:
-            for part, third in zip("qkv", tensor.chunk(3)):
-                converted[name.replace("attn.qkv", f"attention.{part}_proj")] = third
+            for layer, third in zip(inputs, tensor.chunk(3)):
+                converted[name.replace("attn.qkv", f"attention.{layer}")] = third
         else:
-            converted[name] = tensor
+            converted[name.replace("attn.proj", f"attention.{output}")] = tensor
     return converted
 
 
@@ -75,21 +80,23 @@ class Vggt(VitTeacher):
         self.width = config.width
 
     def build(self) -> Any:
-        from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
-
-        sizes = {
-            "hidden_size": self.width,
-            "num_attention_heads": self.width // 64,
-            "num_hidden_layers": self.config.layers,
-        }
+        """The network, with no weights."""
+        model_class = hub.library_class("transformers", "Dinov2WithRegistersModel", since="4.48")
+        sizes = model_class.config_class(
+            hidden_size=self.width,
+            num_attention_heads=self.width // _HEAD_WIDTH,
+            num_hidden_layers=self.config.layers,
+            image_size=518,
+            patch_size=PATCH,
+            num_register_tokens=4,
+        )
         with torch.device("meta"):
-            return Dinov2WithRegistersModel(
-                Dinov2WithRegistersConfig(**sizes, image_size=518, patch_size=PATCH, num_register_tokens=4)
-            )
+            return model_class(sizes)
 
     def load(self) -> Any:
-        path, network = (hub.locate(self.config.model, files=["model.safetensors"]) / "model.safetensors", self.build())
-        load_strictly(network, convert(_encoder_weights(path)), path)
+        network = self.build()
+        path = hub.locate(self.config.model, files=["model.safetensors"]) / "model.safetensors"
+        load_strictly(network, convert(_encoder_weights(path), network), path)
         return network.requires_grad_(False).eval()
 
     def tokens(self, images: Tensor) -> Tensor:

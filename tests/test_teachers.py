@@ -69,8 +69,9 @@ def test_vggts_names_and_shapes_fill_the_full_size_encoder():
     theirs = {
         name.removeprefix(PREFIX): torch.empty(shape, device="meta") for name, shape in vggt_shapes(1024, 24).items()
     }
-    assert {k: v.shape for k, v in convert(theirs).items()} == {
-        k: v.shape for k, v in teacher.build().state_dict().items()
+    network = teacher.build()
+    assert {k: v.shape for k, v in convert(theirs, network).items()} == {
+        k: v.shape for k, v in network.state_dict().items()
     }
     assert (teacher.grid, teacher.width) == ((21, 37), 1024)
 
@@ -89,3 +90,19 @@ def test_real_dinov2_features_follow_a_shift():
 def test_the_oracle_says_what_to_use_without_depth():
     with pytest.raises(MemopsError, match="use dinov2"):
         create_teacher("oracle", size=(8, 8))(torch.rand(1, 1, 3, 8, 8), walk(1))
+
+
+def test_the_oracle_averages_over_known_depth_alone():
+    teacher, pixels = create_teacher("oracle", size=(4, 4), grid=(1, 1)), torch.rand(1, 1, 3, 4, 4)
+    depth = torch.tensor([[8.0, 0, 8, 8], [0, 0, 8, 8], [0, 0, 2, 2], [0, 0, 2, 0]])[None, None]
+    assert teacher(pixels, walk(1), depth)[0, 0, 0, 0, 12:].exp().tolist() == pytest.approx([2, 2, 1, 0.5])
+
+
+@pytest.mark.parametrize("loaded_first", [False, True])
+def test_a_cast_reaches_the_teachers_network(configs, loaded_first):
+    teacher, pixels = create_teacher("dinov2", size=(48, 64), **configs["dinov2"]), torch.rand(1, 1, 3, 48, 64)
+    full = create_teacher("dinov2", size=(48, 64), **configs["dinov2"])(pixels, walk(1))
+    if loaded_first:
+        teacher(pixels, walk(1))
+    torch.testing.assert_close(teacher.bfloat16()(pixels, walk(1)), full, atol=0.1, rtol=0)
+    assert teacher.network.dtype == torch.bfloat16 and not teacher.state_dict()
