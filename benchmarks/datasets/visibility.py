@@ -13,6 +13,7 @@ from memops.geometry import cell_centres, unproject
 from memops.interfaces import Size
 
 from .clip import Clip
+from .video import groups
 
 GRID = (24, 32)
 """The size of the depth maps that visibility is decided on."""
@@ -34,6 +35,11 @@ def true_cameras(clip: Clip) -> Cameras:
     return clip.cameras if clip.true_cameras is None else clip.true_cameras
 
 
+def depth_error(clip: Clip) -> float:
+    """How many metres its depth may be off. Footage whose depth is coarse says so in an attribute of this name."""
+    return getattr(clip.footage, "depth_error", 0.0)
+
+
 def depth_maps(clip: Clip, stop: int, size: Size = GRID) -> Tensor | None:
     """z-depth [stop, h, w] of the first frames, with 0 where it is unknown. None for a clip without depth."""
     if isinstance(clip.footage, Redrawable):
@@ -41,13 +47,13 @@ def depth_maps(clip: Clip, stop: int, size: Size = GRID) -> Tensor | None:
     frames = clip.footage.depth()
     if frames is None:
         return None
-    return torch.stack([_resized(frame, size) for frame in islice(frames, stop)])
+    return torch.cat([_resized(torch.stack(group), size) for group in groups(islice(frames, stop), 32)])
 
 
 def _resized(depth: Tensor, size: Size) -> Tensor:
     # Inverse depth is linear across a plane, so interpolating it is exact there. NaN spreads what is unknown.
     inverse = torch.where(depth > 0, 1 / depth.float(), torch.nan)
-    inverse = F.interpolate(inverse[None, None], size, mode="bilinear")[0, 0]
+    inverse = F.interpolate(inverse[:, None], size, mode="bilinear")[:, 0]
     return (1 / inverse).nan_to_num(0, 0, 0)
 
 
@@ -58,10 +64,10 @@ def surface_points(cameras: Cameras, depth: Tensor) -> Tensor:
     return points.view(*depth.shape, 3)
 
 
-def sights(cameras: Cameras, depth: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+def sights(cameras: Cameras, depth: Tensor, points: Tensor, slack: float = 0.0) -> tuple[Tensor, Tensor]:
     """For frames with z-depth [T, h, w], two masks [T, P]: which `points` [P, 3] each faces, and which it sees.
 
-    A frame faces every point in its field of view, even one behind a wall.
+    A frame faces every point in its field of view, even one behind a wall. `slack` is the depth's `depth_error`.
     """
     origin = cameras.positions[0, 0]  # so that float32 is enough, however far the scene is from zero
     points = (points - origin).float()
@@ -83,7 +89,7 @@ def sights(cameras: Cameras, depth: Tensor, points: Tensor) -> tuple[Tensor, Ten
         matches = torch.zeros_like(facing)
         for mode in ("bilinear", "nearest"):
             found = F.grid_sample(inverse[part], grid.mT[:, None], mode, padding_mode="border", align_corners=False)
-            matches |= (found[:, 0, 0] * z - 1).abs() <= _TOLERANCE
+            matches |= (1 / found[:, 0, 0] - z).abs() <= _TOLERANCE * z + slack
         faced.append(facing)
         seen.append(facing & matches)
     return torch.cat(faced), torch.cat(seen)
@@ -105,7 +111,7 @@ def since_seen(clip: Clip, count: int) -> list[int | None]:
     last = _last_near(cameras, clip.mark)
     depth = depth_maps(clip, len(cameras))
     if depth is not None:
-        by_surface = _last_shown(cameras, depth, clip.mark)
+        by_surface = _last_shown(cameras, depth, clip.mark, depth_error(clip))
         last = torch.where(by_surface.isnan(), last, by_surface).long()
     return [frame - seen if seen >= 0 else None for frame, seen in enumerate(last.tolist(), clip.mark)]
 
@@ -121,7 +127,7 @@ def _last_near(cameras: Cameras, mark: int) -> Tensor:
     return torch.cat(last)
 
 
-def _last_shown(cameras: Cameras, depth: Tensor, mark: int) -> Tensor:
+def _last_shown(cameras: Cameras, depth: Tensor, mark: int, slack: float) -> Tensor:
     """For each frame from `mark` on, the median of its points' last sights (-1 is never), or NaN without depth."""
     probes = slice(_PROBE_STRIDE // 2, None, _PROBE_STRIDE)
     context = cameras.take(slice(mark))
@@ -129,7 +135,7 @@ def _last_shown(cameras: Cameras, depth: Tensor, mark: int) -> Tensor:
     for frames in torch.arange(mark, len(cameras), device="cpu").split(64):
         points = surface_points(cameras.take(frames), depth[frames])[:, probes, probes]
         known = depth[frames][:, probes, probes].flatten(1) > 0
-        _, seen = sights(context, depth[:mark], points.reshape(-1, 3))
+        _, seen = sights(context, depth[:mark], points.reshape(-1, 3), slack)
         last = last_true(seen).view_as(known).float()
         medians.append(last.masked_fill(~known, torch.nan).nanmedian(1).values)
     return torch.cat(medians)
