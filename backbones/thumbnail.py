@@ -12,6 +12,9 @@ from memops import Codec
 from memops.config import between
 from memops.interfaces import Size
 
+GREY, SPREAD = 127.5, 64
+"""About the mean and deviation of pixels, so that latents are of unit scale."""
+
 
 @attrs.frozen
 class ThumbnailConfig:
@@ -29,12 +32,13 @@ class Thumbnail(Codec):
         self.latent_shape = (3, *config.grid)
 
     def encode(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
-        frames = iter(frames)
+        frames = self.checked_frames(frames, any_size=True)
         while group := list(islice(frames, 32)):
             pixels = torch.stack(group).permute(0, 3, 1, 2).float()
-            yield from (F.interpolate(pixels, self.config.grid, mode="bicubic", antialias=True) - 127.5) / 64
+            small = F.interpolate(pixels, self.config.grid, mode="bicubic", antialias=True)
+            yield from (small - GREY) / SPREAD
 
     def decode(self, latents: Iterable[Tensor]) -> Iterator[Tensor]:
         for latent in latents:
-            pixels = F.interpolate(latent[None].float().cpu(), self.size, mode="bicubic")[0] * 64 + 127.5
+            pixels = F.interpolate(latent[None].float().cpu(), self.size, mode="bicubic")[0] * SPREAD + GREY
             yield pixels.round().clamp(0, 255).byte().permute(1, 2, 0)

@@ -48,13 +48,19 @@ class WanVae(Codec):
             raise MemopsError(f"{self.base}: its VAE has {vae.config.z_dim} channels. Use a Wan2.1 pipeline.")
         return vae
 
+    @property
+    def precision(self) -> str:
+        """The dtype that it computes in on its device. Latents differ with it, so caches tell them apart."""
+        return str(half_on_gpu(self.device))
+
     def stored(self) -> dict[str, Tensor]:
         """Nothing: the weights stay in the pretrained pipeline that `base` names."""
         return {}
 
     def _statistics(self) -> tuple[Tensor, Tensor]:
         config = self._loaded.config
-        return torch.tensor(config.latents_mean).view(-1, 1, 1), torch.tensor(config.latents_std).view(-1, 1, 1)
+        mean, std = torch.tensor([config.latents_mean, config.latents_std], device="cpu")[..., None, None]
+        return mean, std
 
     def normalise(self, raw: Tensor) -> Tensor:
         mean, std = self._statistics()
@@ -70,7 +76,9 @@ class WanVae(Codec):
 
     @torch.no_grad()
     def encode(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
-        vae, frames, wanted = self._loaded.to(self.device), iter(frames), 1
+        vae = self._loaded.to(self.device)
+        frames = self.checked_frames(frames)
+        wanted = 1
         cache = self._empty_cache(vae.encoder)
         while len(group := list(islice(frames, wanted))) == wanted:
             pixels = torch.stack(group).to(self.device).permute(3, 0, 1, 2)[None] / 127.5 - 1
@@ -82,7 +90,7 @@ class WanVae(Codec):
     def decode(self, latents: Iterable[Tensor]) -> Iterator[Tensor]:
         vae = self._loaded.to(self.device)
         cache = self._empty_cache(vae.decoder)
-        for i, latent in enumerate(latents):
+        for latent in latents:
             z = vae.post_quant_conv(self.denormalise(latent)[None, :, None].to(self.device, vae.dtype))
-            pixels = vae.decoder(z, feat_cache=cache, feat_idx=[0], first_chunk=i == 0)[0].float()
+            pixels = vae.decoder(z, feat_cache=cache, feat_idx=[0])[0].float()
             yield from ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu()

@@ -9,7 +9,7 @@ from .values import Cameras
 __all__ = ["cell_centres", "project", "unproject"]
 
 CAMERA_FEATURES = 12
-UNREAL_TO_OPENCV = torch.tensor([[0, 1, 0], [0, 0, -1], [1, 0, 0]], dtype=torch.float64)
+UNREAL_TO_OPENCV = torch.tensor([[0, 1, 0], [0, 0, -1], [1, 0, 0]], dtype=torch.float64, device="cpu")
 """Takes (forward, right, up) to (right, down, forward)."""
 
 

@@ -9,15 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from . import hub, release, seeds
+from .calls import check_losses, check_target, check_tokens
 from .config import Choice, between, structure, unstructure
 from .errors import MemopsError
 from .flow import Sampler
-from .interfaces import Backbone, Codec, MemoryOperator, patch_grid
-from .registry import configure, create
+from .interfaces import Backbone, Codec, MemoryOperator
+from .lending import Loan
+from .memory import patch_grid
+from .registry import configure, create, registry
 from .storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
 from .values import Cameras, Frames, Tokens
+from .weights import check_restorable
 
 FORMAT = 1
+_WITH_CODEC = {"codec": "codec.safetensors"}
 Perspective = Literal["1st", "3rd"]
 
 
@@ -37,17 +42,31 @@ class ModelConfig:
     """The preset that the model was trained under, if it is known."""
 
 
-def check_tokens(tokens: Any, memory: MemoryOperator, batch: int) -> Tokens:
-    """What `read` returned, if the backbone can use it."""
-    if not isinstance(tokens, Tokens):
-        raise MemopsError(f"read returned {type(tokens).__name__}, not memops.Tokens")
-    if len(tokens) > memory.budget:
-        raise MemopsError(f"read returned {len(tokens)} tokens, over the budget of {memory.budget}")
-    if tokens.values.shape[::2] != (batch, memory.width):
-        raise MemopsError(f"read returned values {list(tokens.values.shape)}, not [{batch}, N, {memory.width}]")
-    if not tokens.values.is_meta and not (tokens.values.isfinite().all() and tokens.positions.isfinite().all()):
-        raise MemopsError("read returned NaN or infinity")
-    return tokens
+def _new_memory(config: ModelConfig, codec: Codec, backbone: Backbone) -> MemoryOperator:
+    rows, columns = patch_grid(backbone, codec.latent_shape)
+    return create(
+        "operator",
+        config.memory.name,
+        config.memory.config,
+        width=backbone.width,
+        latent_shape=codec.latent_shape,
+        budget=config.memory_frames * rows * columns,
+    )
+
+
+def _new_codec(config: ModelConfig) -> Codec:
+    return create("codec", config.codec.name, config.codec.config, size=config.size, base=config.base)
+
+
+def _check_registered(config: ModelConfig, folder: Path) -> None:
+    for part, kind in (("memory", "operator"), ("backbone", "backbone"), ("codec", "codec")):
+        name, known = getattr(config, part).name, registry().entries[kind]
+        if name.lower() not in known:
+            advice = (
+                f"{folder}: its {part} '{name}' comes from a plugin that is not loaded. Load the plugin first: "
+                "install its package, or give its file to memops.load_plugin or --plugin."
+            )
+            raise MemopsError(" ".join([advice, *registry().faults]))
 
 
 class WorldModel(nn.Module):
@@ -56,15 +75,7 @@ class WorldModel(nn.Module):
     def __init__(self, config: ModelConfig, codec: Codec, backbone: Backbone) -> None:
         super().__init__()
         self.codec, self.backbone = codec, backbone
-        rows, columns = patch_grid(backbone, codec.latent_shape)
-        self.memory: MemoryOperator = create(
-            "operator",
-            config.memory.name,
-            config.memory.config,
-            width=backbone.width,
-            latent_shape=codec.latent_shape,
-            budget=config.memory_frames * rows * columns,
-        )
+        self.memory = _new_memory(config, codec, backbone)
         # With every default written out, a checkpoint means the same after a default changes.
         parts = {
             name: Choice(getattr(config, name).name.lower(), unstructure(getattr(self, name).config))
@@ -73,21 +84,35 @@ class WorldModel(nn.Module):
         self.config = attrs.evolve(config, **parts)  # type: ignore[arg-type]
 
     @classmethod
-    def _parts(cls, config: ModelConfig, codec: Codec | None) -> tuple[Codec, type[Backbone], Any]:
-        if codec is None:
-            codec = create("codec", config.codec.name, config.codec.config, size=config.size, base=config.base)
-        return codec, *configure("backbone", config.backbone.name, config.backbone.config)
-
-    @classmethod
     def initial(cls, config: ModelConfig, seed: int = 0, codec: Codec | None = None) -> "WorldModel":
-        """The model that training starts from. Its backbone does not depend on its memory."""
-        codec, kind, settings = cls._parts(config, codec)
+        """The model that training starts from. Its backbone does not depend on its memory.
+
+        A `codec` that is given, such as one already fitted, is used as it is.
+        """
+        device = torch.empty(0).device
+        if device.type not in ("cpu", "meta"):  # a seed gives the same weights whatever the default device
+            with torch.device("cpu"):
+                return cls.initial(config, seed, codec).to(device)
+
+        if codec is None:
+            with seeds.seeded(seed, "codec"):
+                codec = _new_codec(config)
+        kind, settings = configure("backbone", config.backbone.name, config.backbone.config)
         with seeds.seeded(seed, "backbone"):
             backbone = kind.initial(settings, latent_shape=codec.latent_shape, base=config.base)
         with seeds.seeded(seed, "memory"):
             model = cls(config, codec, backbone)
-            model.memory.setup(backbone)
+            model._set_up_memory()
         return model
+
+    def _set_up_memory(self) -> None:
+        try:
+            with Loan(self.backbone, "setup") as embed:
+                self.memory.setup(embed)
+            with seeds.seeded("restored"):
+                check_restorable(self.memory, _new_memory(self.config, self.codec, self.backbone))
+        except MemopsError as error:
+            raise MemopsError(f"memory '{self.config.memory.name}': {error}") from error
 
     @classmethod
     def from_pretrained(
@@ -109,31 +134,40 @@ class WorldModel(nn.Module):
     @classmethod
     def restored(cls, config: ModelConfig, folder: Path, released: bool, codec: Codec | None = None) -> "WorldModel":
         """The model whose weights are in `folder`. A `codec` that is given is used as it is."""
-        stored_codec = codec is None and (folder / "codec.safetensors").exists()
-        codec, kind, settings = cls._parts(config, codec)
-        if stored_codec:
-            codec.restore(read_tensors(folder / "codec.safetensors")[0], folder / "codec.safetensors")
+        _check_registered(config, folder)
         if released:
-            weights, memory = release.backbone_weights(folder), folder / "memory_encoder.safetensors"
+            weights, notes = release.backbone_weights(folder), None
         else:
-            weights, memory = read_tensors(folder / "backbone.safetensors")[0], folder / "memory.safetensors"
+            weights, notes = read_tensors(folder / "backbone.safetensors")
+        if codec is None:
+            codec = _new_codec(config)
+            path = folder / "codec.safetensors"
+            # Older checkpoints never held a codec. A newer one says if it does, so that a lost file is an error.
+            if path.exists() or codec.needs_fitting or notes == _WITH_CODEC:
+                codec.restore(read_tensors(path)[0], path)
+
+        kind, settings = configure("backbone", config.backbone.name, config.backbone.config)
         backbone = kind.restored(settings, weights, folder, latent_shape=codec.latent_shape, base=config.base)
         with seeds.seeded("restored"):
             model = cls(config, codec, backbone)
-        load_strictly(model.memory, read_tensors(memory)[0], memory)
+        path = folder / ("memory_encoder.safetensors" if released else "memory.safetensors")
+        load_strictly(model.memory, read_tensors(path)[0], path)
         return model.eval()
 
     def save_pretrained(self, path: str | Path) -> None:
-        """Write `config.json`, `backbone.safetensors` and `memory.safetensors` into a folder."""
+        """Write `config.json`, and a safetensors file for the backbone, the memory and any codec with weights."""
         folder = Path(path)
+        parts = {"backbone": self.backbone.stored(), "memory": self.memory.state_dict()}
+        if codec_weights := self.codec.stored():
+            parts["codec"] = codec_weights
+        notes = _WITH_CODEC if codec_weights else None
         with ExitStack() as drafts:  # no file is replaced until all are written; config.json goes last
             config = drafts.enter_context(atomic(folder / "config.json"))
             write_json(config, {"format": FORMAT, **unstructure(self.config)})
-            parts = {"backbone": self.backbone.stored(), "memory": self.memory.state_dict()}
-            if codec_weights := self.codec.stored():
-                parts["codec"] = codec_weights
             for name, weights in parts.items():
-                save_tensors(drafts.enter_context(atomic(folder / f"{name}.safetensors")), weights)
+                save_tensors(drafts.enter_context(atomic(folder / f"{name}.safetensors")), weights, notes)
+        if not codec_weights:  # an earlier checkpoint in this folder may have had some
+            (folder / "codec.safetensors").unlink(missing_ok=True)
 
     @property
     def device(self) -> torch.device:
@@ -141,23 +175,22 @@ class WorldModel(nn.Module):
 
     def write(self, state: Any, frames: Frames) -> Any:
         """The memory's state after `frames`. It gets its own copy of them, with depth only if it needs depth."""
-        return self.memory.write(state, self._for_memory(frames), self.backbone)
+        with Loan(self.backbone, "write") as embed:
+            return self.memory.write(state, self._for_memory(frames), embed)
 
     def recall(self, state: Any, target: Cameras, generator: torch.Generator) -> Tokens:
         """The memory's tokens for the `target` cameras, checked against the budget."""
-        tokens = self.memory.read(state, target.clone(), self.backbone, generator)
+        check_target(target)
+        with Loan(self.backbone, "read") as embed:
+            tokens = self.memory.read(state, target.clone(), embed, generator)
         return check_tokens(tokens, self.memory, len(target.c2w))
 
     def memory_losses(self, state: Any, history: Frames) -> dict[str, Tensor]:
         """The memory's own training losses, by name. `state` is what `history` wrote."""
-        return dict(self.memory.losses(state, self._for_memory(history), self.backbone))
+        with Loan(self.backbone, "losses") as embed:
+            return check_losses(self.memory.losses(state, self._for_memory(history), embed))
 
     def _for_memory(self, frames: Frames) -> Frames:
-        if self.memory.needs_depth and frames.depth is None and frames.observed.any():
-            raise MemopsError(
-                f"memory '{self.config.memory.name}' needs depth, and these observed frames have none. "
-                "Give Frames(depth=...) [B, T, h, w], in metres."
-            )
         depth = frames.depth if self.memory.needs_depth else None
         return attrs.evolve(frames, depth=depth, source=None).clone()
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from . import checks
 from .errors import MemopsError
 
 Index = slice | Tensor | Sequence[int]
+Concatenate = Callable[[Sequence[Tensor]], Tensor]
 
 
 def _expect(name: str, tensor: Tensor, *shape: int | str) -> None:
@@ -29,12 +31,24 @@ def take(tensor: Tensor, index: Index) -> Tensor:
 
 
 class _Series:
-    """A value whose fields all have shape [B, T, ...]."""
+    """A frozen value whose fields all have shape [B, T, ...]."""
+
+    __match_args__: tuple[str, ...]
+    """The fields' names, as attrs lists them. torch.compile cannot trace attrs' own functions."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Each field is set once. torch.compile can trace this, and not the `__init__` of `attrs.frozen`.
+        if name not in self.__match_args__ or name in self.__dict__:
+            raise attrs.exceptions.FrozenInstanceError
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise attrs.exceptions.FrozenInstanceError
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        fields: dict[str, Any] = attrs.asdict(self, recurse=False)  # type: ignore[arg-type]
-        for name, value in fields.items():
-            if value is not None:
+        fields: dict[str, Any] = {}
+        for name in self.__match_args__:
+            if (value := getattr(self, name)) is not None:
                 fields[name] = value._map(change) if isinstance(value, _Series) else change(value)
         return type(self)(**fields)
 
@@ -46,15 +60,26 @@ class _Series:
         """A copy that shares no memory with this one. Gradients flow through it."""
         return self._map(torch.clone)
 
+    def cpu(self) -> Self:
+        """The same values on the host."""
+        return self._map(_on_host)
+
     @classmethod
     def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
-        """Join along time, or with `dim=0` along the batch. A field that any part lacks is left out."""
+        """Join along time, or with `dim=0` along the batch. A field that any part lacks is left out.
+
+        Depth alone is kept, as 0 in the parts that have none.
+        """
+        return cls._join(parts, lambda tensors: torch.cat(list(tensors), dim))
+
+    @classmethod
+    def _join(cls, parts: Sequence[Self], concatenate: Concatenate) -> Self:
         fields: dict[str, Any] = {}
-        for name in attrs.fields_dict(cls):  # type: ignore[arg-type]
+        for name in cls.__match_args__:
             values = [getattr(part, name) for part in parts]
             if all(value is not None for value in values):
-                join = values[0].cat if isinstance(values[0], _Series) else torch.cat
-                fields[name] = join(values, dim)
+                nested = isinstance(values[0], _Series)
+                fields[name] = values[0]._join(values, concatenate) if nested else concatenate(values)
         return cls(**fields)
 
 
@@ -62,7 +87,18 @@ def _double(values: Any) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device="cpu")
 
 
-@attrs.frozen(eq=False)
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.cpu() if isinstance(tensor, Tensor) and not tensor.is_meta else tensor
+
+
+def _broadcast(name: str, values: Tensor, *shape: int) -> Tensor:
+    try:
+        return values.expand(shape)
+    except RuntimeError:
+        raise MemopsError(f"{name} of shape {list(values.shape)} do not fit cameras that need {list(shape)}") from None
+
+
+@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
 class Cameras(_Series):
     """Pinhole cameras, in float64 on the host.
 
@@ -88,17 +124,25 @@ class Cameras(_Series):
         """Cameras from [B, T, 4, 4] or [T, 4, 4] matrices.
 
         `intrinsics` and `times` broadcast. By default the view is 90° wide at 16:9, and times are 0, 1, 2, ...
+        The result is checked, as by `check`.
         """
         c2w = _double(matrices)
         c2w = c2w[None] if c2w.ndim == 3 else c2w
         _expect("matrices", c2w, "B", "T", 4, 4)
-        if not c2w.isfinite().all():
-            raise MemopsError(f"camera {int((~c2w.isfinite()).nonzero()[0, 1])} is not finite")
         lens = _double((0.5, 8 / 9, 0.5, 0.5) if intrinsics is None else intrinsics)
         if lens.shape[-1:] != (4,):
             raise MemopsError("intrinsics must end in (fx / W, fy / H, cx / W, cy / H), not be a 3×3 matrix")
-        clock = _double(torch.arange(c2w.shape[1]) if times is None else times)
-        return cls(c2w, lens.expand(*c2w.shape[:2], 4), clock.expand(c2w.shape[:2]))
+        batch, count = c2w.shape[:2]
+        clock = _double(torch.arange(count, device="cpu") if times is None else times)
+        cameras = cls(c2w, _broadcast("intrinsics", lens, batch, count, 4), _broadcast("times", clock, batch, count))
+        cameras.check()
+        return cameras
+
+    def check(self) -> None:
+        """Raise a `MemopsError` that names the first camera with an impossible pose, lens or time."""
+        checks.check_poses(self.c2w.detach())
+        checks.check_intrinsics(self.intrinsics.detach())
+        checks.check_times(self.times.detach())
 
     @property
     def positions(self) -> Tensor:
@@ -112,13 +156,12 @@ class Cameras(_Series):
 
     def relative_to(self, origin: "Cameras") -> "Cameras":
         """These cameras in the frame of one camera a batch item."""
-        c2w = self.c2w.clone()
-        c2w[..., :3, 3] -= origin.positions
-        c2w[..., :3, :] = origin.rotations.mT @ c2w[..., :3, :]
+        moved = torch.cat([self.rotations, (self.positions - origin.positions)[..., None]], -1)
+        c2w = torch.cat([origin.rotations.mT @ moved, self.c2w[..., 3:, :]], -2)
         return Cameras(c2w, self.intrinsics, self.times)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
 class Frames(_Series):
     """Latent frames with their cameras.
 
@@ -132,15 +175,18 @@ class Frames(_Series):
     latents: Tensor
     cameras: Cameras
     actions: Tensor | None = None
-    observed: Tensor = attrs.field()
+    observed: Tensor = attrs.field(converter=_on_host)
     depth: Tensor | None = None
     source: Tensor | None = None
 
     @observed.default
     def _all_observed(self) -> Tensor:
-        return torch.ones(self.latents.shape[:2], dtype=torch.bool)
+        _expect("Frames.latents", self.latents, "B", "T", "C", "H", "W")
+        return torch.ones(self.latents.shape[:2], dtype=torch.bool, device="cpu")
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.cameras, Cameras):
+            raise MemopsError(f"Frames.cameras must be memops.Cameras, not {type(self.cameras).__name__}")
         _expect("Frames.latents", self.latents, *self.cameras.times.shape, "C", "H", "W")
         _expect("Frames.observed", self.observed, *self.latents.shape[:2])
         if self.actions is not None:
@@ -160,19 +206,19 @@ class Frames(_Series):
         return torch.arange(len(self), device="cpu").expand(len(self.latents), -1)
 
     @classmethod
-    def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
-        """Join along time, or with `dim=0` along the batch. Depth is 0 in the parts that have none."""
+    def _join(cls, parts: Sequence[Self], concatenate: Concatenate) -> Self:
+        """Depth is 0 in the parts that have none."""
         known = next((part.depth for part in parts if part.depth is not None), None)
         if known is None:
-            return super().cat(parts, dim)
+            return super()._join(parts, concatenate)
         filled = []
         for part in parts:
             unknown = known.new_zeros(*part.observed.shape, *known.shape[2:])
             filled.append(attrs.evolve(part, depth=unknown) if part.depth is None else part)
-        return super().cat(filled, dim)
+        return super()._join(filled, concatenate)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
 class Tokens(_Series):
     """What a memory hands the backbone.
 
@@ -204,12 +250,13 @@ class Tokens(_Series):
     ) -> "Tokens":
         """Whole frames of tokens [B, T, h, w, d], at times from `start`; a camera and a source a frame."""
         batch, frames, rows, columns, _ = values.shape
-        frame = torch.arange(frames).repeat_interleave(rows * columns)
+        frame = torch.arange(frames, device="cpu").repeat_interleave(rows * columns)
+        source = torch.full((1, frames), -1, device="cpu") if source is None else source.cpu()
         return cls(
             values.flatten(1, 3),
             grid_positions(frames, rows, columns, start).expand(batch, -1, -1),
             None if cameras is None else cameras.take(frame),
-            torch.full((batch, len(frame)), -1) if source is None else source.expand(batch, -1)[:, frame],
+            source.expand(batch, -1)[:, frame],
         )
 
 

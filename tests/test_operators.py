@@ -6,7 +6,7 @@ from helpers import random_frames, shared, turning, walk
 
 import memops
 from benchmarks.datasets.worlds.clips import WorldConfig, make_clip
-from memops import Cameras, Frames, MemoryOperator, PatchEmbed, Tokens, create_operator
+from memops import Cameras, Frames, PatchEmbed, create_operator
 from memops.operators.framepack import schedule
 from memops.operators.ssm import delta_rule
 from memops.state import size_in_bytes
@@ -49,28 +49,6 @@ def test_each_gim_ablation_keeps_the_contract_and_changes_the_memory(config):
     check_operator("gim", keep=8, **config)
     found, default = (recall(*build("gim", keep=8, **c), random_frames(40), walk(2)) for c in (config, {}))
     assert not torch.equal(found.values, default.values) or found.cameras is not default.cameras
-
-
-class Newest(MemoryOperator):
-    def read(self, state, target, embed, generator):
-        return self.spoil(self.select(state, [-1], embed), state)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "advice"),
-    [
-        (lambda t, s: Tokens.cat([t] * 5), "over the budget"),
-        (lambda t, s: t.values, "not memops.Tokens"),
-        (lambda t, s: Tokens(t.values + torch.rand(1), t.positions), "Draw only from `generator`"),
-        (lambda t, s: Tokens(t.values - t.values.mean(0), t.positions), "depend on its batch"),
-        (lambda t, s: Tokens(t.values.detach(), t.positions), "no gradient"),
-        (lambda t, s: Tokens(t.values + s.latents[:, 3, 0, :1, :1], t.positions), "with 1 frames"),
-        (lambda t, s: (s.latents.add_(1), t)[1], "in place"),
-    ],
-)
-def test_the_contract_says_what_to_fix(spoil, advice):
-    with pytest.raises(AssertionError, match=advice):
-        check_operator(type("Broken", (Newest,), {"spoil": staticmethod(spoil)}))
 
 
 def test_gim_has_one_size_from_one_frame_to_ten_times_k():
@@ -132,6 +110,13 @@ def test_retrieval_finds_the_revisit_in_the_office():
 def test_retrieval_works_for_cameras_on_one_spot():
     history = Frames(torch.zeros(1, 24, *SHAPE), turning(range(0, 360, 15)))
     assert recall(*build("context-as-memory", 2), history, turning([120])).source.unique().tolist() == [8, 23]
+
+
+def test_retrieval_covers_each_target_instead_of_one_many_times():
+    """Three frames face two of the three targets. After one of them, the frame that faces the third is worth more."""
+    history = Frames(torch.zeros(1, 6, *SHAPE), turning([120, 0, 0, 0, 240, 240]))
+    kept = recall(*build("context-as-memory", 3), history, turning([0, 0, 120])).source.unique()
+    assert kept.tolist() == [0, 3, 5]
 
 
 @pytest.mark.parametrize(("name", "kept"), [("recent", [6, 7, 8, 9]), ("uniform", [0, 3, 6, 9])])

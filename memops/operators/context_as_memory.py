@@ -1,5 +1,7 @@
 """Context-as-Memory (arXiv 2506.03141): the history frames whose view overlaps the targets'."""
 
+import math
+
 import attrs
 import torch
 from torch import Tensor
@@ -8,6 +10,9 @@ from ..config import between
 from ..geometry import project, unproject
 from ..interfaces import Embed, MemoryOperator
 from ..values import Cameras, Frames, Tokens
+
+TIE_BREAK = 1e-6
+"""Of frames that cover the same, the newer wins even with no `recency`."""
 
 
 @attrs.frozen
@@ -28,19 +33,21 @@ class ContextAsMemory(MemoryOperator):
             return self.select(state, slice(None), embed)
         return self.select(state, self.retrieve(state.cameras, target, slots, generator), embed)
 
+    @torch.no_grad()
     def retrieve(self, history: Cameras, target: Cameras, slots: int, generator: torch.Generator) -> Tensor:
         """Ascending indices [B, slots], by greedy cover of points drawn in the targets' views."""
         count, config = len(history), self.config
         history, target = history.relative_to(target.take([0])), target.relative_to(target.take([0]))
         # Even in volume, as points drawn in a ball are, but none is wasted outside the view.
-        draws = torch.rand(len(target), -(-config.points // len(target)), 3, generator=generator).double()
+        per_target = math.ceil(config.points / len(target))
+        draws = torch.rand(len(target), per_target, 3, generator=generator, device="cpu").double()
         depth = config.radius * draws[..., 2:] ** (1 / 3)
         points = target.positions[:, :, None] + depth * unproject(target, draws[..., :2])
         sees = project(history, points.flatten(1, 2)[:, None].float())[1].float()  # [B, T, points]
 
-        batch = torch.arange(len(sees))
-        age = torch.arange(count - 1, -1, -1) / count
-        penalty = (config.recency * age + 1e-6 * age).repeat(len(sees), 1)
+        batch = torch.arange(len(sees), device="cpu")
+        age = torch.arange(count - 1, -1, -1, device="cpu") / count
+        penalty = (config.recency * age + TIE_BREAK * age).repeat(len(sees), 1)
         uncovered = torch.ones_like(sees[:, 0])
         picks = [torch.full_like(batch, count - 1)]
         while len(picks) < slots:

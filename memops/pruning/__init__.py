@@ -35,6 +35,12 @@ def prune(
             raise MemopsError(f"unknown pruning option '{value}'. {suggest(value, options)}")
     if budget < 1:
         raise MemopsError(f"the pruning budget must be at least 1, not {budget}")
+    # torch.compile would try to turn the numpy and LAPACK calls into torch's.
+    choose = torch.compiler.disable(_choose) if torch.compiler.is_compiling() else _choose
+    return choose(cameras, budget, rule, kernel, max_candidates)
+
+
+def _choose(cameras: Cameras, budget: int, rule: Rule, kernel: KernelName, max_candidates: int | None) -> Tensor:
     count = len(cameras)
     if rule == "uniform" or count <= budget or budget <= 2:
         return torch.from_numpy(evenly(count, budget)).repeat(len(cameras.c2w), 1)
@@ -42,7 +48,7 @@ def prune(
     candidates = evenly(count, max(max_candidates or count, budget))
     choose = most_informative if rule == "mi" else farthest_points
     kept = []
-    for c2w, times in zip(cameras.c2w.detach().numpy(), cameras.times.numpy()):
+    for c2w, times in zip(cameras.c2w.detach().numpy(), cameras.times.detach().numpy()):
         clock = times if (np.diff(times) > 0).all() else np.arange(count, dtype=np.float64)
         picks = choose(Kernel(c2w[candidates], clock[candidates], budget, kernel), budget)
         kept.append(np.sort(candidates[picks]))
