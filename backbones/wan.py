@@ -89,6 +89,7 @@ class Wan(Backbone):
                 raise MemopsError("lora_rank adapts pretrained weights. Set base to a Wan2.1 pipeline.")
             return cls(config, latent_shape=latent_shape)
         stock, config = wan_pipeline.load_transformer(base, config, latent_shape[0])
+        config = attrs.evolve(config, prediction="velocity")  # what its weights were trained to give
         return cls(config, latent_shape=latent_shape, base=base, stock=stock)
 
     @classmethod
@@ -212,8 +213,6 @@ class Wan(Backbone):
         sigma = (timestep.to(noisy.device, torch.float32) / TIMESTEPS).view(-1, 1, 1, 1, 1)
         # The best linear estimate of a latent of unit variance. Pure noise says nothing, and so enters as zero.
         estimate = noisy * (1 - sigma) / ((1 - sigma) ** 2 + sigma**2)
-        if self.config.prediction == "clean-raw":
-            estimate = noisy
         clean = self._predict(prepared, estimate, timestep, taps)
         return (noisy - clean.float()) / sigma.clamp_min(1 / TIMESTEPS)
 

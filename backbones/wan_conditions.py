@@ -37,15 +37,13 @@ class WanConfig:
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera layers also see sines and cosines of each ray at these frequencies."""
     camera_attention: Literal["none", "bearing", "prope"] = "none"
-    """How cameras enter self-attention itself, beside the rotary positions."""
-    prediction: Literal["velocity", "clean", "clean-raw"] = "velocity"
-    """What the last layer gives. `denoise` returns a velocity either way."""
+    """How cameras enter self-attention itself, beside the rotary positions. With `cameras=none` they do not."""
+    prediction: Literal["velocity", "clean"] = "velocity"
+    """What the last layer gives; a pretrained base gives a velocity. `denoise` returns a velocity either way."""
 
     def __attrs_post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise MemopsError(f"a width of {self.width} does not split into {self.heads} heads of even width")
-        if self.cameras == "none" and self.camera_attention != "none":
-            raise MemopsError(f"camera_attention={self.camera_attention} needs cameras, but cameras is none")
 
 
 class ActionEmbedding(nn.Module):

@@ -27,8 +27,16 @@ def no_grad():
         yield
 
 
-@pytest.mark.parametrize("options", [{"cameras": "none"}, {"cameras": "pose"}, {"cameras": "rays", "lora_rank": 2}])
-def test_our_forward_equals_diffusers_and_new_layers_start_silent(pipeline, options):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cameras": "none"},
+        {"cameras": "pose"},
+        {"cameras": "rays", "lora_rank": 2},
+        {"cameras": "rays", "ray_frequencies": (2.5,), "prediction": "clean"},
+    ],
+)
+def test_our_forward_equals_diffusers_and_new_layers_start_at_zero(pipeline, options):
     wan = Wan.initial(WanConfig(**options), latent_shape=(16, 8, 12), base=str(pipeline)).eval()
     noisy, text, timestep = torch.randn(2, 3, 16, 8, 12), torch.randn(2, 512, 32), torch.tensor([17.5, 900.0])
     stock = WanTransformer3DModel.from_pretrained(pipeline / "transformer")

@@ -6,7 +6,7 @@ from helpers import random_frames, walk
 from test_training import SHAPE, tiny_model
 
 from backbones import wan_positions
-from memops import Cameras, Chunk, MemopsError, Rollout, Tokens, create_operator, prune
+from memops import Cameras, Chunk, Rollout, Tokens, create_operator, prune
 from memops.geometry import project
 from memops.layers import CameraLinear
 from memops.operators.framepack import schedule
@@ -105,9 +105,11 @@ def test_cameras_reach_the_output_through_attention_alone(camera_attention, memo
     assert output(None).isfinite().all()
 
 
-def test_camera_attention_needs_cameras():
-    with pytest.raises(MemopsError, match="needs cameras"):
-        tiny_model(cameras="none", camera_attention="prope")
+@pytest.mark.parametrize("camera_attention", ["bearing", "prope"])
+def test_a_backbone_without_cameras_has_none_in_its_attention(camera_attention):
+    wan, noisy = tiny_model(cameras="none", camera_attention=camera_attention).backbone, torch.randn(1, 2, *SHAPE)
+    first, second = (wan.prepare(None, None, Chunk(walk(2, seed))) for seed in (0, 1))
+    assert torch.equal(wan.denoise(first, noisy, torch.ones(1)), wan.denoise(second, noisy, torch.ones(1)))
 
 
 def test_unseeded_queries_hold_no_frame_until_they_attend():

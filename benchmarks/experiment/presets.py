@@ -65,10 +65,24 @@ PRESETS: dict[str, Tree] = {
     },
 }
 
-RECIPE: Tree = {}
+_RAY_FREQUENCIES = [2.5, 5.0]
+
+RECIPE: Tree = {
+    "sampler": {"steps": 2},
+    "train": {"replay": 0.0, "noise_shift": 3.0, "loss": "clean"},
+    "components": {
+        "backbone wan": {"ray_frequencies": _RAY_FREQUENCIES, "camera_attention": "bearing", "prediction": "clean"},
+        "memory gim": {
+            "seed_queries": False,
+            "query_scale": 1.0,
+            "camera_scale": 3.0,
+            "ray_frequencies": _RAY_FREQUENCIES,
+        },
+    },
+}
 """What the small presets change in `_CPU`, key by key. A folder that version 0.1.0 began goes on without it."""
 
-RECIPE_FOOTAGE: dict[str, Any] = {"train.recolour": True, "train.drift": 0.6}
+RECIPE_FOOTAGE: dict[str, Any] = {"train.recolour": True, "train.own_history": 0.5}
 """What the small presets change for footage, whose clips are fewer and longer than the built-in ones."""
 
 FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}

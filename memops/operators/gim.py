@@ -34,6 +34,7 @@ class GimConfig:
     compact_ffn: bool = False
     origin: Literal["newest", "first"] = "newest"
     seed_cameras: bool = False
+    """Each frame of the memory keeps its seed frame's camera. This turns `seed_queries` on."""
     attention: Backend = "auto"
     seed_queries: bool = True
     """Add evenly spaced history frames to the queries, as the authors' release does and their paper does not."""
@@ -43,10 +44,6 @@ class GimConfig:
     """The camera embedding starts this many times as large as a usual linear layer."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera embedding also sees sines and cosines of each ray at these frequencies."""
-
-    def __attrs_post_init__(self) -> None:
-        if self.seed_cameras and not self.seed_queries:
-            raise MemopsError("seed_cameras keeps the cameras of the queries' seed frames, so set seed_queries=true")
 
 
 class Block(nn.Module):
@@ -136,7 +133,8 @@ class Gim(MemoryOperator):
         queries = self.memory_queries[: slots * rows * columns].view(slots, rows, columns, -1)
         queries = queries.expand(len(patches), -1, -1, -1, -1)
         seeds = torch.arange(slots, device="cpu") * (len(kept) - 1) // max(slots - 1, 1)
-        if config.seed_queries:
+        seeded = config.seed_queries or config.seed_cameras
+        if seeded:
             queries = queries + patches[:, seeds]
         z = torch.cat([queries, history], 1)
 
@@ -149,5 +147,5 @@ class Gim(MemoryOperator):
         z = self.blocks[-1](z, table, frames=slots)  # nothing reads the history's rows after this
 
         cameras = kept.cameras.take(seeds) if config.seed_cameras else None
-        source = index[:, seeds] if config.seed_queries else None
+        source = index[:, seeds] if seeded else None
         return Tokens.from_grid(z, start=0, cameras=cameras, source=source)
