@@ -13,7 +13,7 @@ from memops import Codec, MemopsError
 from memops.config import between
 from memops.interfaces import Size
 
-from .wan_pipeline import half_on_gpu, load_part
+from .wan_pipeline import diffusers_class, half_on_gpu, load_part
 
 
 @attrs.frozen
@@ -41,9 +41,7 @@ class WanVae(Codec):
 
     @functools.cached_property
     def _loaded(self) -> Any:
-        from diffusers import AutoencoderKLWan
-
-        vae = load_part(AutoencoderKLWan, self.base, "vae", half_on_gpu(self.device))
+        vae = load_part(diffusers_class("AutoencoderKLWan"), self.base, "vae", half_on_gpu(self.device))
         if vae.config.z_dim != self.config.channels:
             raise MemopsError(f"{self.base}: its VAE has {vae.config.z_dim} channels. Use a Wan2.1 pipeline.")
         return vae

@@ -20,7 +20,8 @@ class Fading(memops.MemoryOperator):
 
     def write(self, state: Tensor | None, frames: memops.Frames, embed: memops.Embed) -> Tensor:
         """The state is [B, budget in frames, C, H, W], however long the history."""
-        rates = self.config.ratio ** torch.arange(1.0 - self.grid(embed)[0], 1).view(-1, 1, 1, 1)
+        count = self.grid(embed)[0]
+        rates = self.config.ratio ** torch.arange(1.0 - count, 1).view(-1, 1, 1, 1)  # the last is 1
         averages = frames.latents[:, :1] if state is None else state
         for latent in frames.latents.split(1, dim=1):
             averages = averages + rates.to(latent) * (latent - averages)
