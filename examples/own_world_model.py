@@ -42,15 +42,20 @@ class Model(nn.Module):
     def forward(self, history: memops.Frames, target: memops.Cameras) -> tuple[Tensor, memops.Tokens]:
         state = self.memory.write(None, history, self.embed)
         tokens = self.memory.read(state, target, self.embed, torch.Generator())
-        queries = self.rays(self.embed.cameras(target, history.cameras.take([-1]))).flatten(1, 3)
-        patches = self.out(self.decoder(queries, tokens.values + self.position(tokens.positions)))
+        # Cameras and positions live on the host, wherever the model is.
+        rays = self.embed.cameras(target, history.cameras.take([-1])).to(tokens.values)
+        remembered = tokens.values + self.position(tokens.positions.to(tokens.values))
+        patches = self.out(self.decoder(self.rays(rays).flatten(1, 3), remembered))
         return rearrange(patches, "b (h w) (c p q) -> b 1 c (h p) (w q)", h=GRID[0], p=PATCH, q=PATCH), tokens
 
 
 def main(steps: int = 400) -> None:
     torch.manual_seed(0)
-    model, teacher = Model(), memops.create_teacher("colour", size=SHAPE[1:], grid=GRID)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = Model().to(device)
+    teacher = memops.create_teacher("colour", size=SHAPE[1:], grid=GRID)
     geometry = memops.create_objective("geometry", width=WIDTH, grid=GRID, channels=teacher.width, head_width=32)
+    geometry.to(device)
     optimiser = torch.optim.AdamW([*model.parameters(), *geometry.parameters()], lr=3e-3)
     for _ in range(steps):
         history = clips(16)
@@ -58,14 +63,17 @@ def main(steps: int = 400) -> None:
         drawn, tokens = model(history, target.cameras)
         features = teacher(probe.latents, probe.cameras)
         evidence = memops.Evidence(tokens, history.cameras.take([-1]), probe.cameras, features)
-        (F.mse_loss(drawn, target.latents) + geometry(evidence)).backward()
+        loss = F.mse_loss(drawn, target.latents.to(device)) + geometry(evidence)
+        loss.backward()
         optimiser.step()
         optimiser.zero_grad()
 
     with torch.no_grad():  # the head and the teacher are no longer needed
         history = clips(256)
         target = history.take(torch.randint(VIEWS, (256, 1)))
-        own, other = (F.mse_loss(model(seen, target.cameras)[0], target.latents) for seen in (history, clips(256)))
+        truth = target.latents.to(device)
+        own = F.mse_loss(model(history, target.cameras)[0], truth)
+        other = F.mse_loss(model(clips(256), target.cameras)[0], truth)
     print(f"error with the clip's own memory: {own:.4f}; with another clip's: {other:.4f}")
 
 

@@ -1,0 +1,34 @@
+"""A memory in a stock diffusers model. The work is done in `backbones`, which is imported only when it is needed."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import siblings
+from .interfaces import Size
+
+if TYPE_CHECKING:
+    from backbones.wan_attachment import Attachment
+
+
+def attach(
+    transformer: Any,
+    memory: str,
+    *,
+    size: Size,
+    memory_frames: int = 20,
+    backbone: Mapping[str, Any] | None = None,
+    **config: Any,
+) -> "Attachment":
+    """Give a diffusers `WanTransformer3DModel` a memory, cameras and actions, until `detach` is called on the result.
+
+    `size` is the video's (height, width) in pixels, and `memory_frames` the budget in latent frames.
+    `config` holds the memory's settings, and `backbone` the Wan backbone's, such as {"cameras": "rays"}.
+    """
+    return siblings.load("backbones.wan_attachment").Attachment(
+        transformer,
+        memory,
+        size=size,
+        memory_frames=memory_frames,
+        backbone_settings=backbone or {},
+        memory_settings=config,
+    )
