@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import random_frames, small_model, turning, vggt_shapes, walk
+from tiny_teachers import tiny_teachers
 
 from memops import Cameras, MemopsError, Rollout, WorldModel, create_objective, create_teacher
 from memops.interfaces import Objective, Teacher
@@ -11,15 +12,7 @@ from teachers.vggt import PREFIX, convert
 
 @pytest.fixture(scope="module")
 def configs(tmp_path_factory, tiny_vggt):
-    import transformers as t
-
-    folder = tmp_path_factory.mktemp("teachers")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "patch_size": 14, "image_size": 518}
-    t.Dinov2Model(t.Dinov2Config(**sizes)).save_pretrained(folder / "dino")
-    encoder = t.Dinov2Config(**sizes, out_indices=[1, 2, 3, 4], reshape_hidden_states=False)
-    depth = t.DepthAnythingConfig(backbone_config=encoder, reassemble_hidden_size=16, neck_hidden_sizes=[4] * 4)
-    t.DepthAnythingForDepthEstimation(depth).save_pretrained(folder / "depth")
-    models = {"dinov2": {"model": str(folder / "dino")}, "depth-anything": {"model": str(folder / "depth")}}
+    models = tiny_teachers(tmp_path_factory.mktemp("teachers"))
     return models | {"vggt": tiny_vggt, "oracle": {}, "colour": {}}
 
 
