@@ -31,6 +31,14 @@ class Redrawable(Protocol):
     def depth_at(self, size: Size, stop: int) -> Tensor: ...
 
 
+@runtime_checkable
+class Changing(Protocol):
+    """Footage of a scene whose surfaces change their look."""
+
+    def current_since(self, frames: slice, size: Size) -> Tensor:
+        """[T, h, w]: the frame since which each pixel's surface has looked as it does in these `frames`."""
+
+
 def true_cameras(clip: Clip) -> Cameras:
     return clip.cameras if clip.true_cameras is None else clip.true_cameras
 

@@ -1,1 +1,1 @@
-"""The built-in world. It is not MIND."""
+"""The built-in worlds, which are made from a seed. They are not MIND."""

@@ -1,0 +1,69 @@
+"""`suite`: train once on a mixture of five worlds, and test on each."""
+
+from typing import ClassVar
+
+import attrs
+
+from memops import MemopsError
+
+from ..base import TRAIN, ClipOptions, Dataset
+from ..clip import Clip
+from . import change, walls
+from .clips import make_clip
+from .focus import focused, seen_before
+from .gap import Gap, GapConfig
+from .noise import Noise, NoiseConfig
+from .world import World
+
+
+@attrs.frozen(slots=False)
+class SuiteConfig(NoiseConfig, change.ChangeConfig, GapConfig, walls.WallsConfig):
+    """The settings of all its worlds."""
+
+
+class _Room(World):
+    """The clips of `room`, with a focus like the other tasks'."""
+
+    task = "room"
+
+    def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
+        clip = make_clip(attrs.evolve(options.world, validation=False), "1st", split, number, options.size)
+        return focused(clip, seen_before)
+
+
+_WORLDS: dict[type[World], int] = {
+    _Room: 1,
+    walls.Walls: walls.CONTEXT_TIMES,
+    Gap: 1,
+    change.Change: change.CONTEXT_TIMES,
+    Noise: 1,
+}
+"""Each world, and how many times `world.context` its own context is."""
+
+
+class Suite(Dataset):
+    """Five tasks: room, walls, gap, change and noise. Each has `world.test_clips`; they share `world.train_clips`."""
+
+    Config = SuiteConfig
+    label = "diagnostic suite (not MIND)"
+    splits = World.splits
+    has_depth = True
+    has_actions = True
+    defaults: ClassVar[dict[str, dict[str, int]]] = {
+        "cpu": {"world.train_clips": 400, "world.test_clips": 16},
+        "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
+    }
+
+    def clips(self, split: str, options: ClipOptions) -> list[Clip]:
+        if options.perspective != "1st":
+            raise MemopsError("suite has only the first person. Use --perspective 1st, or --data room.")
+        tasks = []
+        for kind, times in _WORLDS.items():
+            world = attrs.evolve(options.world, context=times * options.world.context)
+            tasks.append((kind(self.config), attrs.evolve(options, world=world)))
+        if split == TRAIN:
+            # No two share a number, since `noise` would repeat the pictures of `room`.
+            numbered = [(number, *tasks[number % len(tasks)]) for number in range(options.world.train_clips)]
+        else:
+            numbered = [(number, *task) for number in range(options.world.test_clips) for task in tasks]
+        return [attrs.evolve(maker.clip(split, number, own), task=maker.task) for number, maker, own in numbered]

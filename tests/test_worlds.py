@@ -1,0 +1,219 @@
+"""Each world measures what it claims: of two scripted predictors, only the one with its ability does well."""
+
+import pickle
+from fractions import Fraction
+from types import SimpleNamespace
+
+import attrs
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.datasets import visibility
+from benchmarks.datasets.base import ClipOptions, WorldConfig
+from benchmarks.datasets.clip import Clip
+from benchmarks.datasets.video import VideoInfo
+from benchmarks.datasets.worlds.change import Change
+from benchmarks.datasets.worlds.clips import RoomWorld, walking_cameras
+from benchmarks.datasets.worlds.gap import PLACE_ENDS, Gap
+from benchmarks.datasets.worlds.noise import Noise
+from benchmarks.datasets.worlds.rendering import Rendering
+from benchmarks.datasets.worlds.suite import Suite
+from benchmarks.datasets.worlds.walls import Walls
+from memops import MemopsError
+from memops.geometry import cell_centres, project, unproject
+
+SIZE = (24, 32)
+WORLDS = [Walls, Gap, Change, Noise]
+
+
+def clips(kind, count=2, split="validation", context=None, seed=0, size=SIZE, **settings):
+    context = context or kind.defaults.get("cpu", {}).get("world.context", 40)
+    world = WorldConfig(seed=seed, train_clips=count, test_clips=count, context=context)
+    return kind(kind.Config(**settings)).clips(split, ClipOptions(size=size, world=world))
+
+
+def pixels(clip):
+    return torch.stack(list(clip.pixels()))
+
+
+def points_of(cameras, depth):
+    rays = unproject(cameras, cell_centres(*depth.shape[1:]))[0]
+    return cameras.positions[0, :, None] + depth.flatten(1)[..., None] * rays
+
+
+def from_keys(clip):
+    """The cameras, up to where the walk began, from the keys alone."""
+    ws, ad, ud, lr = (np.array([0, 1, -1])[codes] for codes in clip.actions.T.numpy())
+    yaw = -15.0 * lr.cumsum()
+    ground = (0.2 * (ws - 1j * ad) * np.exp(1j * np.radians(yaw))).cumsum()
+    return walking_cameras(np.stack([ground.real, ground.imag], 1), np.stack([5.0 * ud.cumsum(), yaw], 1), SIZE)
+
+
+def score(some_clips, minds_walls=True, remembers=10**6, prefers_newer=True, mends_poses=False):
+    """PSNR on the focus, of copying each pixel from one frame of the context, placed with true depth."""
+    errors = []
+    for clip in some_clips:
+        cameras = from_keys(clip) if mends_poses else clip.cameras
+        colours, depth = pixels(clip).flatten(1, 2) / 255, torch.stack(list(clip.footage.depth()))
+        points = points_of(cameras, depth)
+        context = torch.arange(max(clip.mark - remembers, 0), clip.mark)
+        witnesses = cameras.take(context)
+        for frame, mask in list(enumerate(clip.focus(), clip.mark))[::2]:
+            wanted = points[frame, mask.flatten()]
+            image, usable = project(witnesses, wanted[None, None])
+            u, v = (image[0].clamp(0, 0.999) * torch.tensor(SIZE[::-1])).long().unbind(-1)
+            cell = v * SIZE[1] + u
+            if minds_walls:
+                usable = usable & ((points[context[:, None], cell] - wanted).norm(dim=-1) < 0.3)
+            rank = 1 + context if prefers_newer else clip.mark - context
+            best = (usable[0] * rank[:, None]).argmax(0)
+            guess = colours[context[best], cell[best, torch.arange(len(wanted))]]
+            guess[~usable[0].any(0)] = 0.5
+            errors.append((guess - colours[frame, mask.flatten()]).square())
+    return float(-10 * torch.cat(errors).mean().log10())
+
+
+def test_walls_fail_a_predictor_that_looks_through_them():
+    rooms = clips(Walls, 3)
+    one_room = [clip for clip in clips(Suite, 3) if clip.task == "room"]
+    assert score(rooms) > 20 and score(rooms) > score(rooms, minds_walls=False) + 6
+    assert score(one_room) < score(one_room, minds_walls=False) + 3
+
+
+def test_a_gap_fails_a_predictor_whose_memory_is_shorter():
+    short, long = clips(Gap, gap=16), clips(Gap, gap=64)
+    assert score(short, remembers=64) == score(short) > 20
+    assert score(long) > 20 and score(long) > score(long, remembers=64) + 6
+
+
+def test_a_change_fails_a_predictor_that_trusts_the_older_sight():
+    changed = clips(Change)
+    assert score(changed) > 20 and score(changed) > score(changed, prefers_newer=False) + 6
+    assert not any(mask.any() for clip in clips(Change, changes=0) for mask in clip.focus())
+    unchanged = clips(Noise, noise=0.0, context=80)
+    assert abs(score(unchanged) - score(unchanged, prefers_newer=False)) < 1.5
+
+
+def test_noise_fails_a_predictor_that_trusts_its_poses():
+    noisy, exact = clips(Noise), clips(Noise, noise=0.0)
+    assert score(noisy, mends_poses=True) > score(noisy) + 3
+    assert score(exact, mends_poses=True) == pytest.approx(score(exact), abs=0.05)
+
+
+def test_noise_changes_nothing_of_the_room_but_the_poses_that_are_given():
+    room, noisy, noisier = clips(RoomWorld)[0], clips(Noise)[0], clips(Noise, noise=3.0)[0]
+    assert pixels(noisy).equal(pixels(room)) and noisy.true_cameras.c2w.equal(room.cameras.c2w)
+    small, large = ((clip.cameras.c2w - room.cameras.c2w).abs().mean() for clip in (noisy, noisier))
+    assert 0 < 2 * small < large
+    assert len({room.digest, noisy.digest, noisier.digest}) == 3
+
+
+@pytest.mark.parametrize("gap", [1, 16, 64, 256])
+def test_no_pixel_of_the_place_is_shown_during_a_gap(gap):
+    for clip in clips(Gap, 4, gap=gap, size=(12, 16)):
+        shows_place = (points_of(clip.cameras, torch.stack(list(clip.footage.depth())))[..., 2] < PLACE_ENDS).any(1)
+        assert clip.mark == 40 + gap and len(clip) == clip.mark + 24
+        assert shows_place[:40].any() and not shows_place[40 : clip.mark].any() and shows_place[clip.mark :].sum() > 8
+
+
+def test_gaps_come_in_four_lengths_unless_one_is_chosen():
+    assert sorted(clip.mark - 40 for clip in clips(Gap, 4)) == [16, 64, 256, 1024]
+    assert {clip.mark - 40 for clip in clips(Gap, 4, "train")} == {32}
+
+
+@pytest.mark.parametrize("kind", [Walls, Gap, Change])
+def test_the_keys_explain_every_step(kind):
+    for clip in clips(kind):
+        assert torch.allclose(*(c.relative_to(c.take([0])).c2w for c in (from_keys(clip), clip.cameras)), atol=1e-6)
+
+
+@pytest.mark.parametrize("rooms", [2, 7, 16])
+def test_the_walker_passes_through_doors_alone(rooms):
+    for clip in clips(Walls, 3, context=400, rooms=rooms):
+        building, at = clip.footage.scene, clip.cameras.positions[0, :, None]
+        boxes, crates = (torch.cat(parts) for parts in zip(*((r.walls[None], r.crates) for r in building.rooms)))
+        assert ((at >= boxes[:, 0]) & (at <= boxes[:, 1])).all(-1).any(1).all()
+        assert not ((at >= crates[:, 0] - 0.1) & (at <= crates[:, 1] + 0.1)).all(-1).any()
+
+
+def test_a_buildings_depth_is_where_a_marched_ray_leaves_free_space():
+    clip = clips(Walls, 1, size=(6, 8))[0]
+    frames = list(range(clip.mark - 20, clip.mark + 20, 2))
+    cameras, depth = clip.cameras.take(frames), torch.stack(list(clip.footage.depth()))[frames].flatten(1)
+    steps = torch.arange(0.01, 11, 0.01)
+    points = (
+        cameras.positions[0, :, None, None] + steps[:, None] * unproject(cameras, cell_centres(6, 8))[0, :, :, None]
+    )
+    free = torch.zeros(points.shape[:-1], dtype=torch.bool)
+    for room in clip.footage.scene.rooms:
+        free |= ((points >= room.walls[0]) & (points <= room.walls[1])).all(-1)
+        for crate in room.crates:
+            free &= ~((points >= crate[0]) & (points <= crate[1])).all(-1)
+    assert depth.max() > 6  # some rays pass through a door
+    assert ((steps[(~free).byte().argmax(-1)] - depth).abs() < 0.011).float().mean() > 0.995
+
+
+@pytest.mark.parametrize(
+    ("kind", "other"), [(Walls, {"rooms": 9}), (Gap, {"gap": 9}), (Change, {"changes": 9}), (RoomWorld, {"seed": 9})]
+)
+def test_a_digest_changes_with_the_pixels(kind, other):
+    ways = [{}, other, {"seed": 1}, {"split": "train"}, {"split": "mem_test"}, {"context": 70}, {"size": (12, 16)}]
+    digests = [clip.footage.digest for way in ways for clip in clips(kind, **way)]
+    assert len(set(digests)) == len(digests)
+    assert clips(kind)[0].digest == clips(kind)[0].digest
+
+
+@pytest.mark.parametrize("kind", WORLDS)
+@pytest.mark.parametrize("context", [1, 10])
+def test_a_very_short_clip_is_whole_and_can_go_to_another_process(kind, context):
+    options = ClipOptions(size=(9, 15), world=WorldConfig(train_clips=1, context=context, future=3))
+    clip = pickle.loads(pickle.dumps(kind().clips("train", options)[0]))
+    assert pixels(clip).shape == (clip.mark + 3, 9, 15, 3)
+    assert torch.stack(list(clip.focus())).shape == (3, 9, 15)
+    assert len(visibility.since_seen(clip, 3)) == 3
+
+
+@pytest.mark.parametrize("kind", [Walls, Suite])
+def test_the_third_person_is_refused(kind):
+    with pytest.raises(MemopsError, match="only the first person"):
+        kind().clips("train", ClipOptions(perspective="3rd"))
+
+
+def test_the_suite_holds_each_worlds_own_clips():
+    suite = clips(Suite, 2, "mem_test")
+    for task, kind in {"room": RoomWorld, "walls": Walls, "gap": Gap, "change": Change, "noise": Noise}.items():
+        own = [(clip.name, clip.digest) for clip in clips(kind, 2, "mem_test")]
+        assert [(clip.name, clip.digest) for clip in suite if clip.task == task] == own
+    assert len({clip.name for clip in suite}) == 10
+
+
+def test_the_suite_trains_on_an_even_mixture_and_tests_on_other_scenes():
+    train = clips(Suite, 10, "train")
+    assert sorted(clip.task for clip in train) == sorted(2 * ["room", "walls", "gap", "change", "noise"])
+    tests = [clip for split in ("validation", "mem_test") for clip in clips(Suite, 1, split) if clip.task != "noise"]
+    assert len({next(clip.pixels()).numpy().tobytes() for clip in train + tests}) == 18
+
+
+def test_the_room_is_as_it_was_released():
+    clip = clips(RoomWorld, split="mem_test", size=(48, 64))[1]
+    assert (clip.name, clip.footage.digest) == ("not-mind-mem-test-0001", "127cb86414b0b2783b4b817a")
+    assert pixels(clip).float().mean((0, 1, 2)).tolist() == pytest.approx([142.142, 132.153, 133.531], abs=0.01)
+    assert clips(RoomWorld, size=(48, 64))[1].footage.digest == "42eb5704f3ce70c19cf73564"
+
+
+def test_a_camera_on_the_other_side_of_a_wall_is_no_sight():
+    building = clips(Walls, 1, rooms=2)[0].footage.scene
+    beside_door = 1.0 if building.rooms[2].walls[:, 2].mean() < 0 else -1.0
+    # Three cameras face the same way: in the second room, in the first close to the wall, and in the second again.
+    ground = np.array([[1.6 * beside_door, x] for x in (3.0, 2.0, 3.0)])
+    cameras = walking_cameras(ground, np.array([[0, 90.0]] * 3), SIZE)
+    footage = Rendering(building, cameras, None, VideoInfo(3, SIZE, Fraction(8)), "")
+    clip = Clip("wall", footage, cameras, torch.zeros(3, 4), mark=2)
+    assert visibility.since_seen(clip, 1) == [2]
+    assert visibility.since_seen(attrs.evolve(clip, mark=1), 2) == [None, 2]
+
+    recorded = SimpleNamespace(depth=footage.depth)
+    assert visibility.since_seen(attrs.evolve(clip, footage=recorded), 1) == [2]
+    for depth in (lambda: None, lambda: iter(torch.zeros(3, *SIZE))):
+        assert visibility.since_seen(attrs.evolve(clip, footage=SimpleNamespace(depth=depth)), 1) == [1]
