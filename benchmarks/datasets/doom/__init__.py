@@ -22,7 +22,7 @@ _SMALL = {"world.train_clips": 180, "world.test_clips": 32, "world.context": 160
 
 @attrs.frozen
 class DoomConfig:
-    reach: float = between(14.0, 4, 60)
+    reach: float = between(14.0, 10, 60)
     """How far a walk leads from where it began, at most, in metres along the way."""
     train_future: int = between(48, 1, 50_000)
     """The frames after the mark in a training clip, where a test clip has `world.future`."""

@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import dijkstra
 CELL = 16
 _CLEARANCE = 2
 """How many cells a walker keeps from every obstacle."""
+_LEAST_LEEWAY, _MOST_LEEWAY = 0.25, 3
 _NEAR_A_WALL, _WALL_COST = 5, 8
 _MOVES = np.array([(i, j) for i in (-1, 0, 1) for j in (-1, 0, 1) if i or j])
 STEP_HEIGHT, PLAYER_HEIGHT = 24, 56
@@ -90,6 +91,8 @@ class Level:
 
     origin: np.ndarray
     cells: np.ndarray
+    leeway: np.ndarray
+    """How far from each node a walker may stray."""
     opaque: np.ndarray
     """A mask of the walls that reach from floor to ceiling."""
     indoors: np.ndarray
@@ -127,20 +130,22 @@ class Level:
         walkable = free & np.isin(regions, regions[tuple(spots.T)])
         opaque = _draw(ends[opening <= 0], shape)
         indoors = np.flatnonzero(ndimage.maximum_filter(opaque, 2 * _NEAR_A_WALL + 1)[walkable])
-        return cls(origin, np.argwhere(walkable), opaque, indoors, *_graphs(clearance * walkable))
+        leeway = clearance[walkable] - _CLEARANCE + _LEAST_LEEWAY
+        return cls(origin, np.argwhere(walkable), leeway, opaque, indoors, *_graphs(clearance * walkable))
 
     def distances(self, node: int, limit: float) -> np.ndarray:
         """How far a walk from `node` to each node is; infinite beyond `limit`."""
         return dijkstra(self.lengths, indices=node, limit=limit)
 
-    def path(self, start: int, goal: int, longest: float) -> np.ndarray:
-        """Points [n, 2] from one node to another, which is at most `longest` away."""
+    def path(self, start: int, goal: int, longest: float, lane: complex = 0) -> np.ndarray:
+        """Points [n, 2] from one node to another at most `longest` away, each moved by `lane` times its leeway."""
         dearest = longest * (1 + _WALL_COST / _CLEARANCE**2)
         _, towards_goal = dijkstra(self.costs, indices=goal, limit=dearest + 1, return_predecessors=True)
         nodes = [start]
         while nodes[-1] != goal:
             nodes.append(towards_goal[nodes[-1]])
-        return self.origin + CELL * self.cells[nodes]
+        aside = np.outer(self.leeway[nodes].clip(max=_MOST_LEEWAY), [lane.real, lane.imag])
+        return self.origin + CELL * (self.cells[nodes] + aside)
 
     def hidden(self, eyes: np.ndarray, nodes: np.ndarray) -> np.ndarray:
         """[eyes, nodes]: whether a wall stands between the two."""

@@ -24,7 +24,7 @@ from ..clip import Clip, fingerprint
 from . import engine, route
 from .level import STEP_HEIGHT, Level
 
-_VERSION = 1
+_VERSION = 2
 """Part of every recording's name: raise it when the walks or the pictures change."""
 _FPS = Fraction(10)
 _LENS = (0.5, 2 / 3, 0.5, 0.5)

@@ -12,8 +12,8 @@ from memops import MemopsError
 
 from .level import CELL, Level
 
-STEP, TURN = 8, 10
-"""What one key does in a frame, in map units and degrees."""
+STEP, TURN = 8, 9.6
+"""What one key does in a frame, in map units and degrees. A full circle ends on a new heading."""
 _FORWARD, _LEFT, _RIGHT = 1, 1, 2
 _ON_COURSE = 35
 """The walker turns on the spot while it is more degrees than this off course."""
@@ -26,7 +26,7 @@ _ROOM, _HIDDEN = 0.4, 0.9
 """The walker has left its room when walls hide nine tenths of the floor within 0.4 of the reach from home."""
 _HOMES_TRIED, _GOALS_TRIED, _ROOM_SAMPLES = 5000, 12, 20
 
-Row = tuple[int, int, complex, int]
+Row = tuple[int, int, complex, float]
 """The `ws` and `lr` keys, and after them the position and the heading in degrees, anticlockwise."""
 
 
@@ -52,7 +52,7 @@ def _outside(rng: np.random.Generator, level: Level, eyes: np.ndarray, room: np.
 @attrs.define
 class _Walker:
     at: complex
-    heading: int
+    heading: float
 
     def _press(self, ws: int, lr: int) -> Row:
         self.heading += {0: 0, _LEFT: TURN, _RIGHT: -TURN}[lr]
@@ -61,7 +61,7 @@ class _Walker:
         return ws, lr, self.at, self.heading
 
     def look(self, lr: int, degrees: int) -> Iterator[Row]:
-        return (self._press(0, lr) for _ in range(degrees // TURN))
+        return (self._press(0, lr) for _ in range(round(degrees / TURN)))
 
     def follow(self, points: np.ndarray) -> Iterator[Row]:
         for x, y in points:
@@ -79,13 +79,14 @@ def _endless_walk(rng: np.random.Generator, level: Level, reach: float) -> Itera
     yield from walker.look(int(rng.choice([_LEFT, _RIGHT])), 360)
     yield from walker.follow(route)
 
-    # Later trips end anywhere near the first one's ends, so that they do not retrace its poses.
+    # Later trips have ends and lanes of their own, so that a frame is seldom a copy of an earlier one.
     ends = [np.flatnonzero(level.distances(end, _ASIDE) <= _ASIDE) for end in (home, goal)]
     here = goal
     for nearby in cycle(ends):
         yield from walker.look(int(rng.choice([_LEFT, _RIGHT])), int(rng.integers(60, 240)))
         there = int(rng.choice(nearby))
-        yield from walker.follow(level.path(here, there, longest))
+        lane = cmath.rect(math.sqrt(rng.random()), rng.uniform(0, math.tau))
+        yield from walker.follow(level.path(here, there, longest, lane))
         here = there
 
 
