@@ -9,7 +9,7 @@ from .registry import create_objective, create_operator, create_teacher, hookimp
 from .rollout import Rollout
 from .values import Cameras, Frames, Tokens
 
-from . import testing  # isort: skip
+from . import harness, testing  # isort: skip
 
 __all__ = [
     "Backbone",
@@ -32,6 +32,7 @@ __all__ = [
     "create_objective",
     "create_operator",
     "create_teacher",
+    "harness",
     "hookimpl",
     "list_operators",
     "load_plugin",

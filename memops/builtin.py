@@ -44,3 +44,23 @@ def memops_estimators() -> dict[str, Lazy]:
         "vipe": Lazy("benchmarks.evaluation.estimators.external", "Vipe"),
         "depth-anything-3": Lazy("benchmarks.evaluation.estimators.external", "DepthAnything3"),
     }
+
+
+@hookimpl
+def memops_datasets() -> dict[str, Lazy]:
+    return {"room": Lazy("benchmarks.datasets.worlds.clips", "RoomWorld")}
+
+
+@hookimpl
+def memops_metrics() -> dict[str, Lazy]:
+    return {
+        "mse": Lazy("benchmarks.evaluation.metrics.pixels", "Mse"),
+        "psnr": Lazy("benchmarks.evaluation.metrics.pixels", "Psnr"),
+        "task_psnr": Lazy("benchmarks.evaluation.metrics.pixels", "TaskPsnr"),
+        "correlation": Lazy("benchmarks.evaluation.metrics.correlation", "Correlation"),
+        "ssim": Lazy("benchmarks.evaluation.metrics.ssim", "Ssim"),
+        "lpips": Lazy("benchmarks.evaluation.metrics.perceptual", "LpipsMetric"),
+        "dino": Lazy("benchmarks.evaluation.metrics.perceptual", "DinoMetric"),
+        "rpe": Lazy("benchmarks.evaluation.metrics.motion", "RelativePoseError"),
+        "reprojection": Lazy("benchmarks.evaluation.metrics.motion", "ReprojectionScore"),
+    }

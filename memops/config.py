@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
+from cattrs.gen import make_dict_unstructure_fn
 from cattrs.preconf.json import make_converter
 
 from .errors import MemopsError, one_line, suggest
@@ -38,6 +39,17 @@ def between(default: T, low: float, high: float = math.inf) -> T:
     return attrs.field(default=default, validator=check)
 
 
+def local(default: T) -> T:
+    """An attrs field that says only how or where to compute, so that changing it makes no result stale."""
+    return attrs.field(default=default, metadata={"local": True})
+
+
+def portable(cls: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a config class, without its `local` ones."""
+    skipped = {field.name for field in attrs.fields(cls) if field.metadata.get("local")}
+    return {key: value for key, value in settings.items() if key not in skipped}
+
+
 def _only(wanted: str, accepts: Callable[[Any], bool]) -> Callable[[Any, type], Any]:
     def convert(value: Any, kind: type) -> Any:
         if not accepts(value):
@@ -64,6 +76,28 @@ _converter.register_structure_hook(int, _only("a whole number", lambda v: _is_nu
 _converter.register_structure_hook(float, _only("a number", _is_number))
 _converter.register_structure_hook(str, _only("text", lambda v: isinstance(v, str)))
 _converter.register_structure_hook_func(lambda kind: get_origin(kind) is Literal, _literal)
+
+
+def _omit_absent(cls: type) -> Callable[[Any], dict[str, Any]]:
+    """A field that is None by default is left out while it is None, unless the field named as `beside` is there."""
+    write = make_dict_unstructure_fn(cls, _converter)
+    optional = {field.name: field.metadata.get("beside") for field in attrs.fields(cls) if field.default is None}
+
+    def convert(record: Any) -> dict[str, Any]:
+        data = write(record)
+        for name, partner in optional.items():
+            if data[name] is None and (partner is None or getattr(record, partner) is None):
+                del data[name]
+        return data
+
+    return convert
+
+
+class Sparse:
+    """Marks an attrs class whose optional fields are absent from its JSON, and not null."""
+
+
+_converter.register_unstructure_hook_factory(lambda cls: attrs.has(cls) and issubclass(cls, Sparse), _omit_absent)
 
 
 def _explain(error: BaseException, _: object) -> str:

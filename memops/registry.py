@@ -13,21 +13,46 @@ from typing import Any
 import attrs
 import pluggy
 
-from . import interfaces, siblings
+from . import interfaces, siblings, sources
 from .config import structure
 from .errors import MemopsError, one_line, suggest
+from .isolation import isolated
 
 hookimpl = pluggy.HookimplMarker("memops")
 _hookspec = pluggy.HookspecMarker("memops")
 
-KINDS: dict[str, type] = {
+
+@attrs.frozen
+class Lazy:
+    """A class in one of the packages beside `memops`, imported when it is first used."""
+
+    module: str
+    name: str
+
+
+def _loaded(target: type | Lazy) -> Any:
+    return getattr(siblings.load(target.module), target.name) if isinstance(target, Lazy) else target
+
+
+KINDS: dict[str, type | Lazy] = {
     "operator": interfaces.MemoryOperator,
     "objective": interfaces.Objective,
     "teacher": interfaces.Teacher,
     "backbone": interfaces.Backbone,
     "codec": interfaces.Codec,
     "estimator": interfaces.Estimator,
+    "dataset": Lazy("benchmarks.datasets.base", "Dataset"),
+    "metric": Lazy("benchmarks.evaluation.metrics.base", "Metric"),
 }
+FROM_PYTHON = "given in Python"
+_NOUNS = {"operator": "memory", "dataset": "data set"}
+
+
+class UnknownComponent(MemopsError):
+    """No component of this `kind` is registered under `name`."""
+
+    kind: str
+    name: str
 
 
 class Hooks:
@@ -45,25 +70,22 @@ class Hooks:
     def memops_codecs(self) -> None: ...
     @_hookspec
     def memops_estimators(self) -> None: ...
+    @_hookspec
+    def memops_datasets(self) -> None: ...
+    @_hookspec
+    def memops_metrics(self) -> None: ...
 
 
-@attrs.frozen
-class Lazy:
-    """A class in one of the packages beside `memops`, imported when it is first used."""
-
-    module: str
-    name: str
-
-
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Entry:
+    """With an `instance`, that is used in place of a new one."""
+
     target: type | Lazy
     origin: str
+    instance: Any = None
 
     def load(self) -> Any:
-        if isinstance(self.target, Lazy):
-            return getattr(siblings.load(self.target.module), self.target.name)
-        return self.target
+        return _loaded(self.target)
 
 
 class Registry:
@@ -82,9 +104,11 @@ class Registry:
         """Register the plugin that `load` returns, unless it is known. Returns its faults."""
         faults = []
         try:
-            plugin = load()
+            with isolated():
+                plugin = load()
             if self._manager.is_registered(plugin):
                 return []
+            self._remove(origin)
             self._manager.register(plugin, f"{origin}#{id(plugin)}")
             offers = [
                 (kind, name, target)
@@ -97,28 +121,65 @@ class Registry:
                 faults.append("registers nothing. Define memops_operators() and mark it with @memops.hookimpl.")
             faults += filter(None, (self._enter(*offer, origin) for offer in offers))
         except Exception as error:
+            self._remove(origin)
             faults.append(f"failed to load: {one_line(error)}")
         faults = [f"plugin {origin}: {fault}" for fault in faults]
         self.faults += faults
         return faults
 
-    def _enter(self, kind: str, name: str, target: Any, origin: str) -> str | None:
+    def _remove(self, origin: str) -> None:
+        """Forget an earlier version of a plugin."""
+        self.faults = [fault for fault in self.faults if not fault.startswith(f"plugin {origin}: ")]
+        for kind, entries in self.entries.items():
+            self.entries[kind] = {name: entry for name, entry in entries.items() if not self._same(entry, origin)}
+
+    @staticmethod
+    def _same(entry: Entry, origin: str) -> bool:
+        """A file is the same plugin by whichever path it is named."""
+        return entry.origin == origin or (origin.endswith(".py") and Path(entry.origin).resolve() == Path(origin).resolve())
+
+    def _enter(self, kind: str, name: str, target: Any, origin: str, instance: Any = None) -> str | None:
         name = name.lower()
         if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", name) or name == "all":
             return f"'{name}' cannot name a component. Use letters, digits, '-', '_' and '.'."
-        if taken := self.entries[kind].get(name):
+        taken = self.entries[kind].get(name)
+        if taken and taken.origin != FROM_PYTHON:
             return f"the {kind} name '{name}' is taken by {taken.origin}. Rename it."
-        if not isinstance(target, Lazy) and not (isinstance(target, type) and issubclass(target, KINDS[kind])):
-            return f"'{name}' must be a subclass of memops.{KINDS[kind].__name__}."
-        self.entries[kind][name] = Entry(target, origin)
+        if not isinstance(target, Lazy) and not (isinstance(target, type) and issubclass(target, _loaded(KINDS[kind]))):
+            package = "memops.harness" if isinstance(KINDS[kind], Lazy) else "memops"
+            return f"'{name}' must be a subclass of {package}.{_loaded(KINDS[kind]).__name__}."
+        self.entries[kind][name] = Entry(target, origin, instance)
         return None
+
+    def adopt(self, kind: str, cls: type, instance: Any = None) -> str:
+        """Register a class that no plugin offers, or one instance of a class, and return its name.
+
+        `MyMemory` is named `my-memory`. A class that is defined again, as in a notebook, replaces its namesake.
+        """
+        known = next((name for name, entry in self.entries[kind].items() if _is_entry_of(entry, cls)), None)
+        if known and instance is None:
+            return known
+        name = f"{known}-instance" if known else re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).strip("_").lower()
+        if fault := self._enter(kind, name, cls, FROM_PYTHON, instance):
+            raise MemopsError(fault)
+        return name
 
     def find(self, kind: str, name: str) -> Any:
         """The class registered under a name, in any case."""
         if entry := self.entries[kind].get(name.lower()):
             return entry.load()
-        noun = "memory" if kind == "operator" else kind
-        raise MemopsError(" ".join([f"unknown {noun} '{name}'.", suggest(name, self.entries[kind]), *self.faults]))
+        sentences = [f"unknown {_NOUNS.get(kind, kind)} '{name}'.", suggest(name, self.entries[kind]), *self.faults]
+        error = UnknownComponent(" ".join(sentences))
+        error.kind, error.name = kind, name
+        raise error
+
+
+def _is_entry_of(entry: Entry, cls: type) -> bool:
+    if entry.origin == FROM_PYTHON:
+        return False
+    if isinstance(entry.target, Lazy):
+        return entry.target.name == cls.__name__ and entry.load() is cls
+    return entry.target is cls
 
 
 @functools.cache
@@ -127,24 +188,28 @@ def registry() -> Registry:
 
 
 def _import(source: str) -> object:
-    if not source.endswith(".py"):
-        return importlib.import_module(source)
-    path = Path(source).resolve()
-    name = "memops_plugin_" + re.sub(r"\W", "_", str(path))
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    """The module, imported afresh if it or a module of the user's that it imports was edited."""
+    path = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    name = source if path is None else "memops_plugin_" + re.sub(r"\W", "_", str(path))
+    if name in sys.modules and not sources.forget_if_edited(sys.modules[name]):
+        return sys.modules[name]
+    if path is None:
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it finds the modules beside it, as a script would
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # never from a cache, which may miss an edit
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
 
 
 def load_plugin(source: str | Path) -> None:
-    """Register the hooks of a `.py` file or an importable module."""
+    """Register the hooks of a `.py` file or an importable module. After an edit, this loads the new version."""
     if faults := registry().add(str(source), lambda: _import(str(source))):
         raise MemopsError(" ".join(faults))
 
@@ -157,6 +222,8 @@ def configure(kind: str, name: str, settings: Mapping[str, Any]) -> tuple[Any, A
 
 def create(kind: str, name: str, settings: Mapping[str, Any], **arguments: Any) -> Any:
     cls, config = configure(kind, name, settings)
+    if (instance := registry().entries[kind][name.lower()].instance) is not None:
+        return instance
     return cls(config, **arguments)
 
 

@@ -1,0 +1,28 @@
+"""The benchmark harness, from Python. It is imported on first use, even beside a host's own `benchmarks`."""
+
+from typing import Any
+
+from . import siblings
+
+_MODULES = {
+    "run": "benchmarks.experiment.api",
+    "train": "benchmarks.experiment.api",
+    "evaluate": "benchmarks.experiment.api",
+    "load_clips": "benchmarks.experiment.api",
+    "load_results": "benchmarks.experiment.api",
+    "Clip": "benchmarks.datasets.clip",
+    "Dataset": "benchmarks.datasets.base",
+    "Metric": "benchmarks.evaluation.metrics.base",
+    "Results": "benchmarks.report.results",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'memops.harness' has no attribute '{name}'")
+    return getattr(siblings.load(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
