@@ -48,7 +48,10 @@ def memops_estimators() -> dict[str, Lazy]:
 
 @hookimpl
 def memops_datasets() -> dict[str, Lazy]:
-    return {"room": Lazy("benchmarks.datasets.worlds.clips", "RoomWorld")}
+    return {
+        "room": Lazy("benchmarks.datasets.worlds.clips", "RoomWorld"),
+        "doom": Lazy("benchmarks.datasets.doom", "Doom"),
+    }
 
 
 @hookimpl

@@ -78,10 +78,17 @@ _converter.register_structure_hook(str, _only("text", lambda v: isinstance(v, st
 _converter.register_structure_hook_func(lambda kind: get_origin(kind) is Literal, _literal)
 
 
+def beside(partner: str) -> Any:
+    """An optional field of a `Sparse` class that is written, even as null, wherever `partner` is."""
+    return attrs.field(default=None, metadata={"beside": partner})
+
+
 def _omit_absent(cls: type) -> Callable[[Any], dict[str, Any]]:
     """A field that is None by default is left out while it is None, unless the field named as `beside` is there."""
     write = make_dict_unstructure_fn(cls, _converter)
-    optional = {field.name: field.metadata.get("beside") for field in attrs.fields(cls) if field.default is None}
+    optional = {
+        field.name: field.metadata.get("beside") for field in attrs.fields(cls) if field.default is None and field.init
+    }
 
     def convert(record: Any) -> dict[str, Any]:
         data = write(record)

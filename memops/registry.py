@@ -94,6 +94,8 @@ class Registry:
     def __init__(self) -> None:
         self.entries: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
         self.faults: list[str] = []
+        self.loaded: list[str] = []
+        """What `load_plugin` was given, so that another process can load the same."""
         self._manager = pluggy.PluginManager("memops")
         self._manager.add_hookspecs(Hooks)
         self.add("built-in", lambda: importlib.import_module("memops.builtin"))
@@ -136,7 +138,9 @@ class Registry:
     @staticmethod
     def _same(entry: Entry, origin: str) -> bool:
         """A file is the same plugin by whichever path it is named."""
-        return entry.origin == origin or (origin.endswith(".py") and Path(entry.origin).resolve() == Path(origin).resolve())
+        return entry.origin == origin or (
+            origin.endswith(".py") and Path(entry.origin).resolve() == Path(origin).resolve()
+        )
 
     def _enter(self, kind: str, name: str, target: Any, origin: str, instance: Any = None) -> str | None:
         name = name.lower()
@@ -210,6 +214,8 @@ def _import(source: str) -> object:
 
 def load_plugin(source: str | Path) -> None:
     """Register the hooks of a `.py` file or an importable module. After an edit, this loads the new version."""
+    if str(source) not in registry().loaded:
+        registry().loaded.append(str(source))
     if faults := registry().add(str(source), lambda: _import(str(source))):
         raise MemopsError(" ".join(faults))
 

@@ -8,6 +8,7 @@ import ast
 import functools
 import hashlib
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
@@ -23,6 +24,8 @@ _LIBRARY_FOLDERS = [
     Path(folder).resolve()
     for folder in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 ]
+_LIBRARY_PREFIXES = tuple(f"{folder}{os.sep}" for folder in _LIBRARY_FOLDERS)
+_OUR_PREFIXES = tuple(f"{_ROOT / package}{os.sep}" for package in _PACKAGES)
 
 _imported: dict[Path, tuple[object, bytes]] = {}
 """Each file's content, with the spec of the import that ran it. A reload makes a new spec."""
@@ -54,12 +57,25 @@ def is_library(path: Path) -> bool:
     return installed and not is_ours(path)
 
 
+@functools.cache
+def _is_library_file(file: str) -> bool:
+    if file.startswith(_LIBRARY_PREFIXES) and not file.startswith(_OUR_PREFIXES):
+        return True  # without asking the file system
+    return is_library(_resolved(file))
+
+
 def _on_disk(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
 def loaded_modules() -> dict[Path, ModuleType]:
-    return {path: module for module in list(sys.modules.values()) if (path := file_of(module))}
+    """By file, the loaded modules that are ours or the user's own. They are a few among thousands."""
+    loaded = {}
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not _is_library_file(file) and (path := file_of(module)):
+            loaded[path] = module
+    return loaded
 
 
 def _as_imported(path: Path, module: ModuleType | None) -> bytes:
@@ -77,14 +93,8 @@ def remember(cls: type) -> None:
     if path is not None:
         _defined_by[cls] = _as_imported(path, module)
     # Reading every loaded file is far quicker than parsing imports to find which of them this class uses.
-    if path is not None and is_ours(path):
-        ours = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
-        loaded = {file: module for module in ours if (file := file_of(module))}
-    else:
-        loaded = loaded_modules()
-    for file, other in loaded.items():
-        if not is_library(file):
-            _as_imported(file, other)
+    for file, loaded in loaded_modules().items():
+        _as_imported(file, loaded)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,16 +146,27 @@ def _imported_files(importer: Path, level: int, name: str, own_package: str) -> 
             yield found
 
 
+def _all_imported(importer: Path, imports: tuple[tuple[int, str], ...], own_package: str) -> set[Path]:
+    return {file for level, name in imports for file in _imported_files(importer, level, name, own_package)}
+
+
+_all_imported_by_ours = functools.cache(_all_imported)
+"""Where our own imports lead does not change while a process runs."""
+
+
 def digests(modules: Iterable[ModuleType | None]) -> dict[Path, str]:
     """The digest, as it was imported, of each module's file and of every file that those import in turn."""
-    loaded, found = loaded_modules(), {}
-    waiting = [(file_of(module), module.__name__.partition(".")[0]) for module in modules if module]
+    given = {path: module for module in modules if module and (path := file_of(module))}
+    loaded, found = loaded_modules() | given, {}
+    waiting = [(path, module.__name__.partition(".")[0]) for path, module in given.items()]
     while waiting:
         path, package = waiting.pop()
-        if path is None or path in found:
+        if path in found:
             continue
+        package = "" if is_ours(path) else package
         found[path], imports = _parse(_as_imported(path, loaded.get(path)))
-        waiting += [(file, package) for level, name in imports for file in _imported_files(path, level, name, package)]
+        resolve = _all_imported_by_ours if is_ours(path) else _all_imported
+        waiting += [(file, package) for file in resolve(path, imports, package)]
     return found
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from benchmarks.datasets import unreal, video
 from benchmarks.datasets.clip import file_digest
 from benchmarks.datasets.records import write_records
-from benchmarks.experiment.settings import resolve
+from benchmarks.experiment.resolver import resolve
 from benchmarks.mind import cli
 from benchmarks.speed.workloads import walk
 from memops import Cameras, Frames, WorldModel
@@ -30,7 +30,9 @@ def sets(**changes):
 
 
 SHORT = sets(world__train_clips=3, world__test_clips=2, world__context=10, world__future=4)
-QUICK = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT]
+QUICK = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT, *sets(monitor__clips=0)]
+TINY = {"world.train_clips": 3, "world.test_clips": 2, "world.context": 10, "world.future": 4, "monitor.clips": 0}
+"""The settings of `QUICK`, for Python."""
 
 
 def mind(*words):

@@ -4,14 +4,18 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
-from helpers import ENV, QUICK, ROOT, mind, outcome, sets, weights
+from helpers import ENV, QUICK, ROOT, mind, outcome, rows, sets, weights
+
+from benchmarks.experiment import jobs
+from benchmarks.training import loop
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun's CPU back end is tested on Linux")
 WORDS = [*QUICK, "--steps", "3", *sets(train__muon_rate=0, train__learning_rate=1e-4, train__batch=4)]
-WORDS += sets(train__micro_batch=1, train__save_every=0, train__recompute="true")
+WORDS += sets(train__micro_batch=1, train__save_every=0, train__recompute="true", monitor__clips=1, monitor__times=2)
 WATCHED = """
 import json, os, pathlib, shutil, sys
 import torch
@@ -47,17 +51,21 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("parallel", "share"), [("ddp", 1), ("fsdp", 0.5)])
-def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_path):
+def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_path, monkeypatch):
     (script := tmp_path / "watched.py").write_text(WATCHED)
     two, one = tmp_path / "two", tmp_path / "one"
     torchrun(script, *WORDS, *sets(train__parallel=parallel), "--out", two)
     pids, sizes, shares = zip(*(json.loads(path.read_text()) for path in two.glob("rank-*.json")))
     assert len(set(pids)) == 2 and sizes == (2, 2) and shares == pytest.approx((share, share), abs=0.02)
     torch.testing.assert_close(weights(two), weights(alone), atol=1e-5, rtol=0)
+    validated = [[point["psnr"] for point in rows(out)["gim"]["validation"]] for out in (two, alone)]
+    assert len(validated[0]) == 2 and validated[0] == pytest.approx(validated[1], abs=0.01)
 
     (one / "rows/gim/seed-0").mkdir(parents=True)
     shutil.copy(two / "step-2", one / "rows/gim/seed-0/snapshot.safetensors")
-    assert mind(*WORDS, "--out", one) == 0
+    steps, gradients = [], loop._gradients
+    monkeypatch.setattr(loop, "_gradients", lambda *arguments: steps.append(arguments[3]) or gradients(*arguments))
+    assert mind(*WORDS, "--out", one) == 0 and steps == [2]
     torch.testing.assert_close(weights(one), weights(alone), atol=1e-5, rtol=0)
 
 
@@ -67,6 +75,15 @@ def test_rollouts_are_the_same_on_two_processes(alone, tmp_path):
     assert outcome(tmp_path)["videos"] == outcome(alone)["videos"]
 
 
-def test_rows_side_by_side_equal_rows_in_turn(alone, tmp_path):
+def test_rows_side_by_side_equal_rows_in_turn(alone, tmp_path, monkeypatch):
+    """The parent waits until the worker has taken a row."""
+    take = jobs._take_groups
+
+    def after_the_worker(experiment, claims):
+        while not (claims / "0").exists():
+            time.sleep(0.05)
+        take(experiment, claims)
+
+    monkeypatch.setattr(jobs, "_take_groups", after_the_worker)
     assert mind(*WORDS, "--jobs", 2, "--out", tmp_path) == 0
     assert outcome(tmp_path) == outcome(alone)

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+import attrs
 import numpy as np
 import pytest
 from helpers import DATA, QUICK, ROOT, mind, numbered, shared, walk
@@ -11,9 +12,10 @@ from helpers import DATA, QUICK, ROOT, mind, numbered, shared, walk
 import memops
 from benchmarks.datasets import video
 from benchmarks.datasets.records import read_records
-from benchmarks.experiment import overrides
-from benchmarks.experiment.settings import resolve
+from benchmarks.experiment.request import Request
+from benchmarks.experiment.resolver import open_dataset, resolve
 from benchmarks.mind import cli
+from memops.registry import registry
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
@@ -63,7 +65,12 @@ def test_every_command_parses_and_has_real_settings():
     for words in found:
         args = cli.parser(words.pop(0) if words[0] in cli.COMMANDS else "run").parse_args(words)
         if not getattr(args, "plugin", None):
-            resolve(getattr(args, "preset", None) or "cpu", overrides.gather(args))
+            request = Request.of(
+                {name: value for name, value in vars(args).items() if name in attrs.fields_dict(Request)}
+            )
+            changes = request.changes()
+            built_in = request.data if request.data in registry().entries["dataset"] else None
+            resolve(request.preset or "cpu", changes, data=open_dataset(built_in, changes, None))
 
 
 def test_the_sample_action_json_is_read(tmp_path):

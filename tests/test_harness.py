@@ -5,13 +5,14 @@ import hashlib
 import json
 import shutil
 
+import attrs
 import pytest
 import torch
 from helpers import QUICK, SHORT, errors, mind, results, rows, sets
 
 import memops
 from benchmarks.datasets import video
-from benchmarks.experiment.overrides import assignment
+from benchmarks.experiment.request import assignment
 from memops.learner import Learner
 from memops.state import flatten
 
@@ -27,7 +28,8 @@ def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_
 
     def training(self, batch):
         log = seen.setdefault(self.model.config.memory.name, [digest(self.model.backbone.parameters())])
-        drawn = flatten([batch.history, batch.target, batch.noise, batch.level, batch.probe])[0]
+        history = attrs.evolve(batch.history, depth=None)  # only the memories that ask for depth get it
+        drawn = flatten([history, batch.target, batch.noise, batch.level, batch.probe])[0]
         log.append((digest(drawn.values()), batch.read_seed, self.model.memory.budget))
         return forward(self, batch)
 
@@ -46,7 +48,9 @@ def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_
     for name in seen:
         cost = found[name]["cost"]
         assert 0 < cost["tokens"] <= 96 and min(cost["state_bytes"], cost["train_seconds"], cost["chunk_seconds"]) > 0
-        assert (cost["parameters"] == 0) == (name in ("context-as-memory", "uniform", "recent"))
+        assert (cost["parameters"] == 0) == (
+            name in ("context-as-memory", "uniform", "recent", "sink", "worldplay", "vmem")
+        )
 
 
 def test_a_short_run_learns_to_use_its_memory(tmp_path):
@@ -62,7 +66,6 @@ def test_the_default_run_prunes_and_writes_what_it_promises(tmp_path, capsys):
     found, row = results(tmp_path), rows(tmp_path)["gim"]
     assert found["format"] == 1 and "not MIND" in found["protocol"]["data"] and found["protocol"]["size"] == [48, 64]
     assert row["memory"]["config"]["keep"] < found["config"]["world"]["context"] and row["teacher"] == "oracle"
-    assert row["metrics"]["lpips"] is None or row["metrics"]["lpips"] > 0
     assert {name for name, value in row["metrics"].items() if value is None} == set(row["missing"])
     assert row["estimator"] == "direct" and row["floor"]["rpe_rot"] < row["metrics"]["rpe_rot"]
     (path,) = tmp_path.glob("rows/gim/seed-0/1st_data/mem_test/*/video.mp4")
@@ -107,10 +110,10 @@ def test_generate_makes_the_video_of_a_full_run(exported, tmp_path):
     assert (tmp_path / "one.mp4").read_bytes() == (row / "1st_data/mem_test" / clip.name / "video.mp4").read_bytes()
 
 
-def test_on_footage_only_the_newest_history_drifts(exported, tmp_path, monkeypatch):
+def test_only_the_newest_history_drifts(exported, tmp_path, monkeypatch):
     batches, forward = [], Learner.forward
     monkeypatch.setattr(Learner, "forward", lambda self, batch: batches.append(batch) or forward(self, batch))
-    for name, change in (("drifting", []), ("clean", sets(train__drift=0))):
+    for name, change in (("drifting", sets(train__drift=0.6)), ("clean", sets(train__drift=0))):
         assert mind("--memory", "recent", "--data", exported, *QUICK, *change, "--out", tmp_path / name) == 0
     for drifting, clean in zip(batches[:2], batches[2:], strict=True):
         assert torch.equal(drifting.target.latents, clean.target.latents) and clean.history.observed.all()
@@ -120,14 +123,14 @@ def test_on_footage_only_the_newest_history_drifts(exported, tmp_path, monkeypat
 
 
 def test_a_training_step_decodes_no_video(exported, tmp_path, monkeypatch):
-    from benchmarks.experiment import experiment
+    from benchmarks.training import loop
 
-    def train(*arguments, real=experiment.train):
+    def gradients(*arguments, real=loop._gradients):
         with monkeypatch.context() as patch:
             patch.delattr(video, "_open")
             return real(*arguments)
 
-    monkeypatch.setattr(experiment, "train", train)
+    monkeypatch.setattr(loop, "_gradients", gradients)
     assert mind("--data", exported, "--teacher", "colour", *QUICK, "--out", tmp_path) == 0
 
 

@@ -14,7 +14,7 @@ from helpers import DATA, errors, mind, results
 from safetensors.torch import load_file
 
 import memops
-from benchmarks.experiment import settings
+from benchmarks.experiment import spec
 from benchmarks.mind import cli
 from memops import Cameras, MemopsError, Rollout, WorldModel, geometry
 from memops.registry import registry
@@ -31,11 +31,14 @@ def arguments(name, function):
 
 
 def surface():
-    public = {name: getattr(memops, name) for name in memops.__all__ if name not in ("testing", "hookimpl")}
+    public = {name: getattr(memops, name) for name in memops.__all__ if name not in ("testing", "hookimpl", "harness")}
+    public |= {f"harness.{name}": getattr(memops.harness, name) for name in memops.harness.__all__}
     public |= {f"geometry.{name}": getattr(geometry, name) for name in geometry.__all__}
     for name, thing in (public | {"testing.check_operator": memops.testing.check_operator}).items():
         yield from [name] if name in ("MemopsError", "Embed") else arguments(name, thing)
-        for base in (base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("memops")):
+        for base in (
+            base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith(("memops", "benchmarks"))
+        ):
             for key in (key for key in vars(base) if not key.startswith("_")):
                 member = getattr(thing, key)
                 yield from arguments(f"{name}.{key}", member) if inspect.isroutine(member) else [f"{name}.{key}"]
@@ -43,7 +46,7 @@ def surface():
         for action in cli.parser(command)._actions[1:]:
             flag = f"{command} {(action.option_strings or [action.dest])[0]}" + " (required)" * action.required
             yield from (f"{flag} {choice}".strip() for choice in action.choices or [""])
-    for section, kind in settings.SECTIONS.items():
+    for section, kind in spec.SECTIONS.items():
         yield from (f"--set {section}.{key}" for key in attrs.fields_dict(kind))
     for kind, entries in registry().entries.items():
         for name, entry in entries.items():

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import errors, mind, numbered, results, rows, shared, write_clip
+from helpers import DATA, errors, mind, numbered, results, rows, write_clip
 
 from benchmarks.datasets import video
 from benchmarks.datasets.records import load_clip
@@ -25,7 +25,7 @@ def pair(root, name, future, predicted):
 
 
 def test_minds_own_evaluator_is_matched(tmp_path):
-    folder = shared("reference/mind-scores")
+    folder = DATA / "mind-scores"
     paths = ["--data", folder / "truth", "--pred", folder / "prediction", "--out", tmp_path]
     assert mind("score", *paths, "--metrics", "mse,psnr,ssim") == 0
     expected, row = json.loads((folder / "expected.json").read_text()), results(tmp_path)["rows"][0]

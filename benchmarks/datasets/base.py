@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import attrs
 
@@ -51,11 +52,15 @@ class Dataset(Component, ABC):
     """What tables call it. By default, the name that it is registered under."""
     splits: tuple[str, ...] = (TRAIN, MEMORY_TEST)
     """Of train, validation, mem_test, action_space_test and mirror_test."""
+    default_tests: tuple[str, ...] = (MEMORY_TEST,)
+    """The tests to run unless `data.tests` names others."""
+    perspectives: tuple[str, ...] = ("1st", "3rd")
+    """The first is the default."""
     has_depth: bool = False
     """Whether every clip has true depth."""
     has_actions: bool = False
     """Whether the clips record the keys that were pressed."""
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """Settings that suit these clips, by preset and then by key. Those under "*" are for every preset."""
 
     def __init__(self, config: Any = None) -> None:

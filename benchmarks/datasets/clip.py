@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memops import Cameras, Frames
+from memops import Cameras, Frames, MemopsError
 from memops.interfaces import Size
 
 from . import video
@@ -25,8 +25,11 @@ def fingerprint(*parts: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()[:24]
 
 
 def latent_count(frames: int, stride: int) -> int:
@@ -67,6 +70,31 @@ class VideoFile:
 
 
 @attrs.frozen(eq=False, slots=False)
+class HeldFrames:
+    """uint8 `pixels` [F, H, W, 3], and perhaps z-depth [F, h, w] in metres, held in memory."""
+
+    pixels: Tensor
+    depths: Tensor | None
+    fps: Fraction
+
+    @property
+    def info(self) -> video.VideoInfo:
+        count, height, width, _ = self.pixels.shape
+        return video.VideoInfo(count, (height, width), self.fps)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        arrays = [tensor.numpy() for tensor in (self.pixels, self.depths) if tensor is not None]
+        return fingerprint([(array.shape, hashlib.sha256(array.tobytes()).hexdigest()) for array in arrays])
+
+    def frames(self, start: int, stop: int) -> Iterator[Tensor]:
+        return iter(self.pixels[start:stop])
+
+    def depth(self) -> Iterator[Tensor] | None:
+        return None if self.depths is None else iter(self.depths)
+
+
+@attrs.frozen(eq=False, slots=False)
 class Clip:
     """`cameras` (a batch of one) and `actions` [F, 4] have an entry a frame. The model sees those before `mark`."""
 
@@ -84,6 +112,36 @@ class Clip:
     focus: Callable[[], Iterator[Tensor]] | None = None
     """Gives a mask [H, W] for each frame from the mark on: the pixels that the clip's task is about."""
 
+    @classmethod
+    def from_frames(
+        cls,
+        name: str,
+        frames: Any,
+        cameras: Cameras,
+        mark: int,
+        *,
+        actions: Any = None,
+        depth: Any = None,
+        fps: float = 24,
+        caption: str | None = None,
+    ) -> "Clip":
+        """A clip from arrays or tensors: uint8 `frames` [F, H, W, 3], `actions` [F, 4] and `depth` [F, h, w]."""
+        pixels = torch.as_tensor(frames).cpu().clone()
+        count = len(cameras)
+        if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[::3] != (count, 3):
+            raise MemopsError(
+                f"clip '{name}': frames must be uint8 [{count}, H, W, 3], one for each camera, "
+                f"not {pixels.dtype} {list(pixels.shape)}"
+            )
+        depths = None if depth is None else torch.as_tensor(depth).float().cpu().clone()
+        if depths is not None and (depths.ndim != 3 or len(depths) != count):
+            raise MemopsError(f"clip '{name}': depth must be [{count}, h, w], not {list(depths.shape)}")
+        codes = torch.zeros(count, 4) if actions is None else torch.as_tensor(actions).cpu()
+        if codes.shape != (count, 4) or not torch.isin(codes, torch.arange(3)).all():
+            raise MemopsError(f"clip '{name}': actions must be [{count}, 4] codes of 0, 1 or 2")
+        footage = HeldFrames(pixels, depths, Fraction(fps).limit_denominator(1001))
+        return cls(name, footage, cameras, codes.long(), mark, caption)
+
     def __len__(self) -> int:
         return len(self.cameras)
 
@@ -99,8 +157,13 @@ class Clip:
         return fingerprint(self.footage.digest, content, self.mark, self.caption)
 
     def pixels(self, size: Size | None = None, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+        """uint8 frames [H, W, 3]. Each is a copy, so that no codec or metric can change what another sees."""
         frames = self.footage.frames(start, len(self) if stop is None else stop)
-        return frames if size is None else (video.resize(frame, size) for frame in frames)
+        return (video.resize(frame, size or self.footage.info.size).clone() for frame in frames)
+
+    def context(self) -> Tensor:
+        """The frames before the mark, as uint8 [T, H, W, 3]. For a long clip, stream them with `pixels`."""
+        return torch.stack(list(self.pixels(None, 0, self.mark)))
 
     def ground_path(self) -> Tensor:
         """[F, 4]: position and viewing direction as (right, ahead), seen from above the average camera."""

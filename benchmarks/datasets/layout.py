@@ -45,7 +45,7 @@ def side(root: Path, perspective: str) -> Path:
 
 
 def split_path(split: str) -> Path:
-    return Path(split) if split == "train" else Path("test", split)
+    return Path(split) if split in ("train", "validation") else Path("test", split)
 
 
 def find_clips(root: Path, perspective: str, split: str) -> list[Path]:

@@ -3,44 +3,47 @@
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
 
+import attrs
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
 from memops import Codec
+from memops.interfaces import Size
 
 from ..datasets import video
 from ..datasets.clip import Clip
 
-_METRES = 4.0
-"""For `nearest`, moving this far counts as much as turning by 60°."""
+_METRES_FOR_60_DEGREES = 4.0
+"""For `nearest`, moving this far counts as much as that turn."""
+
+
+def context_mean(clip: Clip, size: Size | None) -> Tensor:
+    """The uint8 average [H, W, 3] of the frames before the mark."""
+    total = torch.zeros(*(size or clip.footage.info.size), 3, dtype=torch.int32)
+    for frame in clip.pixels(size, 0, clip.mark):
+        total += frame
+    return (total / clip.mark).round().byte()
 
 
 def frozen(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
-    """the last context frame"""
     (last,) = clip.pixels(codec.size, clip.mark - 1, clip.mark)
     return repeat(last, count)
 
 
 def mean(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
-    """the average of the context"""
-    total = torch.zeros(*codec.size, 3, dtype=torch.int32)
-    for frame in clip.pixels(codec.size, 0, clip.mark):
-        total += frame
-    return repeat((total / clip.mark).round().byte(), count)
+    return repeat(context_mean(clip, codec.size), count)
 
 
 def nearest(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
-    """the context frame nearest in pose"""
-    points = torch.cat([clip.cameras.positions[0] / _METRES, clip.cameras.rotations[0, ..., 2]], 1).numpy()
-    picks = KDTree(points[: clip.mark]).query(points[clip.mark : clip.mark + count])[1]
+    positions = clip.cameras.positions[0] / _METRES_FOR_60_DEGREES
+    points = torch.cat([positions, clip.cameras.rotations[0, ..., 2]], 1).numpy()
+    _, picks = KDTree(points[: clip.mark]).query(points[clip.mark : clip.mark + count])
     with video.spilled(clip.pixels(codec.size, 0, clip.mark)) as frame:
         yield from map(frame, picks)
 
 
 def round_trip(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
-    """the truth, encoded and decoded: the best that a model could do"""
-
     def padded() -> Iterator[Tensor]:
         for frame in clip.pixels(codec.size, 0, clip.mark + count):
             yield frame
@@ -49,9 +52,18 @@ def round_trip(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
     return islice(codec.decode(codec.encode(padded())), clip.mark, clip.mark + count)
 
 
-CONTROLS: dict[str, Callable[[Clip, int, Codec], Iterator[Tensor]]] = {
-    "frozen": frozen,
-    "mean": mean,
-    "nearest": nearest,
-    "codec": round_trip,
+@attrs.frozen
+class Control:
+    """A memory should beat every control but the one that `sees_truth`."""
+
+    predict: Callable[[Clip, int, Codec], Iterator[Tensor]]
+    about: str
+    sees_truth: bool = False
+
+
+CONTROLS = {
+    "frozen": Control(frozen, "the last context frame"),
+    "mean": Control(mean, "the average of the context"),
+    "nearest": Control(nearest, "the context frame nearest in pose"),
+    "codec": Control(round_trip, "the truth, encoded and decoded: the best that a model could do", sees_truth=True),
 }

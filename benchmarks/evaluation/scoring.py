@@ -1,155 +1,190 @@
-"""The scores of one video, streamed, and cached on its content and the settings."""
+"""The scores of one video, streamed, and cached on its content and the metrics' provenance."""
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.storage import read_json, write_json
+from memops.isolation import isolated
+from memops.registry import create
 
-from ..datasets import video
-from ..datasets.clip import Clip, file_digest, fingerprint
+from ..datasets import video, visibility
+from ..datasets.clip import Clip, Footage, fingerprint
 from ..experiment.progress import say
-from ..experiment.settings import Settings
-from ..training.cache import weights_identity
-from .metrics import pixels
-from .metrics.perceptual import MIND_DINO, Dino, Lpips
-from .metrics.ssim import ssim
-from .motion import STILL, Motion
+from ..experiment.provenance import Part, describe, describe_code
+from ..experiment.spec import Spec
+from .frame_scores import FrameScorer, Loaded, measured
+from .metrics.base import STILL, Column, Compared, Metric, MotionMetric
+from .motion_scores import MotionScorer
+from .score_cache import Measurements
+from .scores import ClipScores
 
-Distance = Callable[[Tensor, Tensor], Tensor]
 _STILL_BELOW = 1.5
 """Grey levels of mean difference from the first frame, which compression alone stays under."""
+_STILL_SIZE = (48, 64)
 _OFFICIAL_BATCH = 100
+_ALL_DROPPED = "MIND's evaluator drops every frame of it. Leave out --official-frames."
 
 
 def is_still(frames: Iterable[Tensor]) -> bool:
-    small = (video.resize(frame, (48, 64)).float() for frame in frames)
+    small = (video.resize(frame, _STILL_SIZE).float() for frame in frames)
     first = next(small)
     differences = (float((frame - first).abs().mean()) for frame in small)
-    return next(differences, _STILL_BELOW) < _STILL_BELOW and all(gap < _STILL_BELOW for gap in differences)
-
-
-def check_length(path: Path, clip: Clip, count: int) -> int:
-    """How many frames a prediction has, if they can be the `count` that follow the clip's mark."""
-    found = video.probe(path).frames if path.exists() else 0
-    if found < count:
-        remedy = "Generate it whole, or give all clips one --horizon." if found else "Generate it."
-        raise MemopsError(f"{path}: clip '{clip.name}' has {found} predicted frames, and needs {count}. {remedy}")
-    if found == len(clip) != count:
-        raise MemopsError(
-            f"{path}: clip '{clip.name}' has {found} predicted frames, as many as with its context, and needs "
-            f"{count}. A prediction starts at mark_time."
-        )
-    return found
+    second = next(differences, None)
+    return second is not None and second < _STILL_BELOW and all(gap < _STILL_BELOW for gap in differences)
 
 
 class Scorer:
-    def __init__(self, settings: Settings, folder: Path, device: torch.device) -> None:
-        self.config, self.folder, self.device = settings.score, folder, device
-        self.motion = Motion(settings, self._cached)
-        self.missing: dict[str, str] = {}
-        self.distances = self._load_distances()
+    """`data_source` is the digest of the code that makes the true pixels."""
 
-    def _load_distances(self) -> dict[str, Distance]:
-        """The frame metrics that were asked for and can be computed. `missing` gets the reasons for the others."""
-        config = self.config
-        makers: dict[str, Callable[[], Distance]] = {
-            "mse": lambda: pixels.mse,
-            "psnr": lambda: pixels.psnr,
-            "ssim": lambda: ssim,
-            "lpips": lambda: Lpips.pretrained(config.download, self.device),
-            "dino": lambda: Dino(config.dino_model, config.download, self.device),
-        }
-        found = {}
-        for metric in (name for name in makers if name in config.metrics):
-            stand_in = metric == "dino" and config.dino_model != MIND_DINO
-            name = f"dino[{config.dino_model}]" if stand_in else metric
+    def __init__(self, spec: Spec, cache: Path, device: torch.device, data_source: str | None) -> None:
+        self.config, self.folder, self.device, self.data_source = spec.score, cache / "scores", device, data_source
+        self.columns: dict[str, Column] = {}
+        self.parts: dict[str, Part] = {"scoring": describe_code("scoring", Scorer)}
+        self._of_frames: list[Loaded] = []
+        of_motion = []
+        for choice in spec.metrics:
+            metric: Metric = create("metric", choice.name, choice.config)
+            part = self.parts[f"metric {choice.name}"] = describe("metric", choice, metric.weights(self.config))
+            columns = metric.columns(choice.name, self.config)
+            self.columns |= columns
+            if isinstance(metric, MotionMetric):
+                of_motion.append((metric, part))
+            else:
+                self._of_frames.append(Loaded(next(iter(columns)), metric, part))
+        estimators = {"estimator": spec.estimator, "depth_estimator": spec.depth_estimator}
+        self.frames = FrameScorer(self.config, device, cache / "means", data_source)
+        self.motion = MotionScorer(self.config, of_motion, estimators)
+        self.parts |= self.motion.parts
+
+    @functools.cached_property
+    def unavailable(self) -> dict[str, str]:
+        """Sets each frame metric up, and gives by key the reason why any cannot be computed."""
+        reasons = {}
+        blank = torch.zeros(1, 3, *self.frames.size, device=self.device)
+        for loaded in self._of_frames:
             try:
-                distance, blank = makers[metric](), torch.zeros(1, 3, *self._size, device=self.device)
-                distance(blank, blank)
-                found[name] = distance
-            except MemopsError as error:
-                self.missing[name] = one_line(error)
-        return found
+                with isolated():
+                    loaded.metric.setup(self.config, self.device)
+                if loaded.metric.setup.__func__ is not Metric.setup:  # type: ignore[attr-defined]
+                    measured(loaded.metric, Compared(blank, blank, blank[0], blank[:, 0] == 0))
+            except Exception as error:
+                reasons[loaded.key] = one_line(error)
+        return reasons
 
     def warn(self) -> None:
         """Say now which metrics will be null, before hours are spent."""
-        reasons = dict(self.missing)
-        for part, choice in self.motion.choices.items():
+        reasons = dict(self.unavailable)
+        for metric, part in self.motion.metrics:
             try:
-                self.motion.estimator(choice)
+                self.motion.estimator(metric.estimator)
             except MemopsError as error:
-                reasons[f"the scores of {part}"] = one_line(error)
+                reasons[part.name] = one_line(error)
         for name, reason in reasons.items():
             say(f"note: {name} will be null. {reason}")
 
-    @property
-    def _size(self) -> tuple[int, int]:
-        assert self.config.size is not None
-        return self.config.size
+    def _known(self, *subject: object) -> Measurements:
+        way = (self.parts["scoring"].key, self.data_source, self.config.size, self.config.fit)
+        return Measurements(self.folder, subject, way)
 
-    def _cached(self, key: object, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        path = self.folder / f"{fingerprint(key)}.json"
-        if not path.exists():
-            write_json(path, compute(), indent=None)
-        return read_json(path)
+    def _applicable(self, clip: Clip | None) -> list[Loaded]:
+        def applies(metric: Metric) -> bool:
+            lacks_context = metric.needs_context and clip is None
+            lacks_focus = metric.needs_focus and (clip is None or clip.focus is None)
+            return not lacks_context and not lacks_focus
 
-    @torch.no_grad()
-    def _per_frame(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str, list[float]]:
-        values: dict[str, list[float]] = {name: [] for name in self.distances}
-        batch = max((2**23 if self.device.type == "cuda" else 2**17) // (self._size[0] * self._size[1]), 1)
-        for group in video.groups(pairs, batch) if values else ():
-            a, b = (
-                torch.stack([pixels.fitted(frame, self._size, self.config.fit, self.device) for frame in side])
-                for side in zip(*group)
-            )
-            for name, distance in self.distances.items():
-                values[name] += [float(f"{value:.7g}") for value in distance(a, b).tolist()]
-        return values
+        return [loaded for loaded in self._of_frames if applies(loaded.metric)]
 
-    def _frame_scores(self, key: object, path: Path, count: int, pairs: Iterable[Any]) -> dict[str, Any]:
-        dino = weights_identity(self.config.dino_model)
-        found = self._cached(
-            (key, count, list(self.distances), self._size, self.config.fit, dino),
-            lambda: {"per_frame": self._per_frame(pairs), "still": is_still(video.read(path, 0, count))},
-        )
-        return found | {"frames": count}
+    def _compare(
+        self,
+        scores: ClipScores,
+        known: Measurements,
+        pairs: Iterable[tuple[Tensor, Tensor]],
+        clip: Clip | None,
+        kept: int,
+        why_none: str,
+    ) -> None:
+        """Add the frame metrics of the first `kept` pairs to `scores`."""
+        wanted = self._applicable(clip)
+        ready = [loaded for loaded in wanted if loaded.key not in self.unavailable]
+        reasons = self.unavailable | self.frames.fill(known, ready, pairs, clip)
+        for loaded in wanted:
+            key, total, reason = loaded.key, None, reasons.get(loaded.key)
+            if reason is None:
+                values = torch.tensor(known[loaded.part.key], dtype=torch.float64)[:kept]
+                if values.ndim == 1:
+                    scores.per_frame[key] = values.tolist()
+                total, reason = _total(loaded, values) if len(values) else (None, why_none)
+            scores.metrics[key] = total
+            if total is None:
+                scores.missing[key] = reason or "this clip has nothing to score"
 
-    def _averaged(self, scores: dict[str, Any], empty: str) -> dict[str, Any]:
-        metrics = {name: sum(v) / len(v) if v else None for name, v in scores["per_frame"].items()}
-        missing = {name: empty for name, value in metrics.items() if value is None}
-        return scores | {"metrics": metrics | dict.fromkeys(self.missing), "missing": missing | self.missing}
-
-    def against_truth(self, path: Path, clip: Clip) -> dict[str, Any]:
-        """A clip's entry in a row."""
-        count, digest = self.config.frames(len(clip) - clip.mark), file_digest(path)
-        check_length(path, clip, count)
-        pairs = zip(video.read(path, 0, count), clip.pixels(None, clip.mark, clip.mark + count))
-        scores = self._frame_scores((digest, clip.digest), path, count, pairs)
-        if self.config.official_frames:
-            scores["frames"] = kept = (count - 1) // _OFFICIAL_BATCH * _OFFICIAL_BATCH
-            scores["per_frame"] = {name: values[:kept] for name, values in scores["per_frame"].items()}
-        scores = self._averaged(scores, "MIND's evaluator drops every frame of it. Leave out --official-frames.")
-        moved = self.motion.score(digest, lambda n: video.read(path, 0, n), clip, scores["still"])
-        joined = {key: scores[key] | moved.pop(key) for key in ("metrics", "missing")}
-        return {"name": clip.name} | scores | joined | moved
-
-    def against_itself(self, path: Path, name: str) -> dict[str, Any]:
-        """The mirror test: the first half of a video against its second half reversed."""
-        count = video.probe(path).frames
-        if count < 2:
-            raise MemopsError(f"{path}: has 1 frame, and the mirror test needs a path and its reverse")
+    def against_truth(self, predicted: Footage, clip: Clip) -> ClipScores:
+        """`predicted` starts at the clip's mark, and has enough frames."""
+        count = self.config.frames(len(clip) - clip.mark)
+        known = self._known(predicted.digest, clip.digest, count)
 
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            with video.spilled(video.read(path, count - count // 2, count)) as later:
-                yield from zip(video.read(path, 0, count // 2), map(later, reversed(range(count // 2))))
+            yield from zip(predicted.frames(0, count), clip.pixels(None, clip.mark, clip.mark + count))
 
-        scores = self._frame_scores((file_digest(path), "mirror"), path, count, pairs())
-        if scores["still"]:
-            scores["per_frame"] = {name: [] for name in scores["per_frame"]}
-        return {"name": name} | self._averaged(scores, STILL)
+        kept = (count - 1) // _OFFICIAL_BATCH * _OFFICIAL_BATCH if self.config.official_frames else count
+        still = known.get("still", lambda: is_still(predicted.frames(0, count)))
+        scores = ClipScores(name=clip.name, frames=kept, still=still, task=clip.task)
+        self._compare(scores, known, pairs(), clip, kept, _ALL_DROPPED)
+        self.motion.add(scores, known, lambda first: predicted.frames(0, first), clip)
+        known.save()
+        return scores
+
+    def against_itself(self, predicted: Footage, name: str, task: str | None = None) -> ClipScores:
+        """The mirror test: the first half of a video against its second half reversed."""
+        count = predicted.info.frames
+        half = count // 2
+        if not half:
+            raise MemopsError(f"'{name}' has 1 frame, and the mirror test needs a path and its reverse")
+
+        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            with video.spilled(predicted.frames(count - half, count)) as later:
+                yield from zip(predicted.frames(0, half), map(later, reversed(range(half))))
+
+        known = self._known(predicted.digest, "mirror")
+        still = known.get("still", lambda: is_still(predicted.frames(0, count)))
+        scores = ClipScores(name=name, frames=count, still=still, task=task)
+        self._compare(scores, known, pairs(), None, 0 if still else half, STILL)
+        known.save()
+        return scores
+
+    def floor(self, clip: Clip) -> ClipScores:
+        """The true video's scores under the estimators: what their own error amounts to."""
+        known = self._known("truth", clip.digest)
+        scores = ClipScores(name=clip.name, frames=0, task=clip.task)
+        self.motion.add(scores, known, lambda first: clip.pixels(None, clip.mark, clip.mark + first), clip)
+        known.save()
+        return scores
+
+    def since_seen(self, clip: Clip) -> list[int | None]:
+        """For each scored frame, how many frames ago the context last showed its place. None is never."""
+        count = self.config.frames(len(clip) - clip.mark)
+        known = self._known("truth", clip.digest)
+        ages = known.get(("since seen", count), lambda: visibility.since_seen(clip, count))
+        known.save()
+        return ages
+
+    def sources(self) -> dict[str, str]:
+        """A digest of each thing that the scores rest on."""
+        return {role: fingerprint(part.key) for role, part in self.parts.items()}
+
+
+def _total(loaded: Loaded, values: Tensor) -> tuple[float | None, str | None]:
+    """A clip's score, or the reason that it has none."""
+    try:
+        total = loaded.metric.total(values)
+        if total is not None and not math.isfinite(total):
+            raise MemopsError(f"total returned {total}")
+    except Exception as error:
+        return None, f"metric {loaded.part.name}: {one_line(error)}"
+    return None if total is None else float(total), None

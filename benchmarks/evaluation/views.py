@@ -1,63 +1,120 @@
-"""What the report shows of the clips: paths, when each place was last seen, and short previews."""
+"""What the report shows of the clips: paths, short previews, and the frames that a memory drew on."""
 
-import math
-from collections.abc import Iterable
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-import torch
+import attrs
+from PIL import Image, ImageDraw
 from torch import Tensor
 
-from ..datasets import video
-from ..datasets.clip import Clip, file_digest, fingerprint
-from ..experiment.dataset import Dataset
-from ..experiment.settings import ScoreConfig
+from memops.storage import atomic
 
-SHOWN = 3
+from ..datasets import video
+from ..datasets.clip import Clip, Footage, fingerprint
+from ..experiment.damage import read_or_discard
+from ..report.results import View
+from .scoring import Scorer
+
+_SHOWN, _SHOWN_A_TASK = 3, 1
 """How many clips of the memory test get videos and a map."""
 _PREVIEW_FRAMES, _PREVIEW_HEIGHT = 480, 144
-_NEAR_METRES, _NEAR_DEGREES = 2.0, 30.0
+_TILE_HEIGHT, _TILES_A_LINE, _LABEL_HEIGHT, _MARGIN = 72, 10, 14, 3
+_OBSERVED, _GENERATED = "#222222", "#b2182b"
 
 
-def since_seen(clip: Clip, count: int) -> list[int | None]:
-    """For each generated frame, how many frames ago the context last had a camera near its own."""
-    positions, forward = clip.cameras.positions[0], clip.cameras.rotations[0, ..., 2]
-    ages: list[int | None] = []
-    for frames in torch.arange(clip.mark, clip.mark + count).split(256):
-        near = torch.cdist(positions[frames], positions[: clip.mark]) <= _NEAR_METRES
-        near &= forward[frames] @ forward[: clip.mark].T >= math.cos(math.radians(_NEAR_DEGREES))
-        last = (near * torch.arange(1, clip.mark + 1)).amax(1) - 1
-        ages += [frame - seen if seen >= 0 else None for frame, seen in zip(frames.tolist(), last.tolist())]
-    return ages
+def shown(clips: Sequence[Clip]) -> list[Clip]:
+    """The first few clips, or the first of each task."""
+    seen: Counter[str | None] = Counter()
+    chosen = []
+    for clip in clips:
+        seen[clip.task] += 1
+        if seen[clip.task] <= (_SHOWN if clip.task is None else _SHOWN_A_TASK):
+            chosen.append(clip)
+    return chosen
 
 
-def _preview(out: Path, key: object, frames: Iterable[Tensor], clip: Clip, count: int) -> str:
-    name, (height, width) = f"previews/{fingerprint(key, count)}.mp4", clip.footage.info.size
-    size = (_PREVIEW_HEIGHT, 2 * max(round(_PREVIEW_HEIGHT * width / height / 2), 1))
-    if not (out / name).exists():
-        small = (video.resize(frame, size) for frame in islice(frames, min(count, _PREVIEW_FRAMES)))
-        video.write(out / name, small, clip.fps, preview=True)
-    return name
+def _shrunk(clip: Clip, height: int) -> tuple[int, int]:
+    """The clip's shape at that height, with an even width, as browsers need."""
+    full_height, full_width = clip.footage.info.size
+    return height, 2 * max(round(height * full_width / full_height / 2), 1)
 
 
-def add_previews(
-    out: Path, entries: list[dict[str, Any]], paths: list[Path], dataset: Dataset, config: ScoreConfig
-) -> None:
-    """Give the first entries of the memory test a small copy of their video, by its path inside `out`."""
-    for entry, path, clip in zip(entries[:SHOWN], paths, dataset.tests["mem_test"]):
-        key, count = (file_digest(path), str(clip.fps)), config.frames(len(clip) - clip.mark)
-        entry["preview"] = _preview(out, key, video.read(path), clip, count)
+@attrs.frozen
+class Previews:
+    """Small files in `out`, named by their content. Each method returns the path inside `out`."""
+
+    out: Path
+    scorer: Scorer
+
+    def _count(self, clip: Clip) -> int:
+        return self.scorer.config.frames(len(clip) - clip.mark)
+
+    def _video(self, key: object, frames: Callable[[int], Iterable[Tensor]], clip: Clip) -> str:
+        count = min(self._count(clip), _PREVIEW_FRAMES)
+        name = f"previews/{fingerprint(key, count, str(clip.fps))}.mp4"
+        if read_or_discard(self.out / name, video.probe) is None:
+            size = _shrunk(clip, _PREVIEW_HEIGHT)
+            video.write(self.out / name, (video.resize(frame, size) for frame in frames(count)), clip.fps, preview=True)
+        return name
+
+    def of_prediction(self, predicted: Footage, clip: Clip) -> str:
+        return self._video(predicted.digest, lambda count: predicted.frames(0, count), clip)
+
+    def of_truth(self, clip: Clip) -> str:
+        key = (clip.digest, self.scorer.data_source)
+        return self._video(key, lambda count: clip.pixels(None, clip.mark, clip.mark + count), clip)
+
+    def of_sources(self, predicted: Footage, clip: Clip, frame: int, sources: Sequence[int]) -> str:
+        """One picture: a generated `frame` and its truth, and then the `sources`. All count from the clip's start."""
+        name = f"previews/{fingerprint(predicted.digest, clip.digest, frame, sources)}.jpg"
+        if read_or_discard(self.out / name, _check_picture) is None:
+            size = _shrunk(clip, _TILE_HEIGHT)
+            history = chain(clip.pixels(None, 0, clip.mark), predicted.frames(0, frame - clip.mark + 1))
+            wanted = {frame, *sources}
+            pictures = {i: video.resize(picture, size) for i, picture in enumerate(history) if i in wanted}
+            truth = next(islice(clip.pixels(size, frame, frame + 1), 1))
+            subject = [(pictures[frame], f"generated {frame}", _GENERATED), (truth, "its truth", _OBSERVED)]
+            drawn_on = [(pictures[i], str(i), _OBSERVED if i < clip.mark else _GENERATED) for i in sources]
+            with atomic(self.out / name) as draft:
+                _sheet(subject, drawn_on).save(draft, "JPEG", quality=80)
+        return name
+
+    def views(self, clips: Sequence[Clip]) -> dict[str, View]:
+        views = {
+            clip.name: View(
+                fps=float(clip.fps), mark=clip.mark, since_seen=self.scorer.since_seen(clip), task=clip.task
+            )
+            for clip in clips
+        }
+        for clip in shown(clips):
+            view = views[clip.name]
+            view.path = clip.ground_path()[: clip.mark + self._count(clip)].round(decimals=3).tolist()
+            view.preview, view.caption = self.of_truth(clip), clip.caption
+        return views
 
 
-def describe(out: Path, dataset: Dataset, config: ScoreConfig) -> dict[str, Any]:
-    views = {}
-    for number, clip in enumerate(dataset.tests.get("mem_test", ())):
-        count = config.frames(len(clip) - clip.mark)
-        view: dict[str, Any] = {"fps": float(clip.fps), "mark": clip.mark, "since_seen": since_seen(clip, count)}
-        if number < SHOWN:
-            view["path"] = clip.ground_path()[: clip.mark + count].round(decimals=3).tolist()
-            view["preview"] = _preview(out, clip.digest, clip.pixels(None, clip.mark), clip, count)
-            view["caption"] = clip.caption
-        views[clip.name] = view
-    return views
+def _check_picture(path: Path) -> bool:
+    if not path.read_bytes().endswith(b"\xff\xd9"):  # the marker that ends a JPEG
+        raise ValueError("it is cut off")
+    return True
+
+
+Tile = tuple[Tensor, str, str]
+"""A picture, its label and the label's colour."""
+
+
+def _sheet(subject: Sequence[Tile], sources: Sequence[Tile]) -> Image.Image:
+    """The subject on the left, and after a gap the sources, in lines."""
+    height, width, _ = subject[0][0].shape
+    step_x, step_y = width + _MARGIN, height + _LABEL_HEIGHT + _MARGIN
+    left = len(subject) * step_x + width // 4
+    places = [(number * step_x, 0) for number in range(len(subject))]
+    places += [(left + n % _TILES_A_LINE * step_x, n // _TILES_A_LINE * step_y) for n in range(len(sources))]
+    sheet = Image.new("RGB", (left + _TILES_A_LINE * step_x, places[-1][1] + step_y), "white")
+    pen = ImageDraw.Draw(sheet)
+    for (x, y), (picture, label, colour) in zip(places, [*subject, *sources]):
+        sheet.paste(Image.fromarray(picture.numpy()), (x, y))
+        pen.text((x, y + height + 1), label, fill=colour)
+    return sheet

@@ -1,220 +1,148 @@
-"""One row's way from clips to scores. Each stage looks for its own finished work first."""
+"""What all rows of a run share: the codec, the caches, the scorer, and their provenance."""
 
 import functools
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import attrs
 from torch import Tensor
 
-from memops import Teacher, WorldModel, seeds
-from memops.config import Choice, unstructure
-from memops.learner import Learner
-from memops.model import ModelConfig
-from memops.registry import create, registry
-from memops.storage import read_json, write_json
+from memops import Backbone, Codec, Estimator, Frames, MemopsError, Teacher, WorldModel, seeds
+from memops.config import Choice
+from memops.errors import one_line
+from memops.registry import create
+from memops.storage import load_strictly, read_tensors, write_tensors
 
-from ..datasets import layout
-from ..datasets.clip import Clip, latent_count
-from ..evaluation import generation, views
-from ..evaluation.controls import CONTROLS
+from ..datasets.base import TRAIN
+from ..datasets.clip import Clip, fingerprint, latent_count
+from ..evaluation import generation
 from ..evaluation.scoring import Scorer
-from ..training.cache import Cache, plugin_source
-from ..training.cluster import Cluster, inference, whole
-from ..training.loop import train
-from ..training.samples import Encoded, Samples
-from . import results, teaching, workspace
+from ..training.arrays import Array
+from ..training.cache import Cache
+from ..training.cluster import Cluster
+from . import teaching
+from .damage import read_or_discard
 from .faults import Faults
-from .models import starting_model
-from .progress import bar, track
-from .request import Request
+from .lineage import Lineage
+from .plan import Plan
+from .progress import say, track
 from .rows import Row
 
 
+@contextmanager
+def blaming(component: str) -> Iterator[None]:
+    """An error in the block names the component that raised it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # the system's own, such as a full disk
+        raise MemopsError(f"{component}: {one_line(error)}") from error
+
+
+def _build_codec(plan: Plan) -> Codec:
+    model = plan.spec.model
+    with seeds.seeded("codec"):
+        codec = create("codec", model.codec.name, model.codec.config, size=model.size, base=model.base)
+    if plan.checkpoint and (path := plan.checkpoint.folder / "codec.safetensors").exists():
+        codec.restore(read_tensors(path)[0], path)
+    return codec
+
+
 class Experiment:
-    def __init__(self, request: Request, cluster: Cluster) -> None:
-        self.request, self.cluster = request, cluster
-        self.settings, self.data, self.out = request.settings, request.data, request.out
-        model = self.settings.model
-        self.codec = create("codec", model.codec.name, model.codec.config, size=model.size, base=model.base)
+    def __init__(self, plan: Plan, cluster: Cluster) -> None:
+        self.plan, self.cluster = plan, cluster
+        self.spec, self.splits, self.out = plan.spec, plan.splits, plan.out
+        self.codec = _build_codec(plan)
         self.codec.device = cluster.device
-        self.cache = Cache(request.cache, self.codec)
-        self.scorer = Scorer(self.settings, request.cache / "scores", cluster.device)
-        self.train_clips = [c for c in self.data.train if latent_count(len(c), self.codec.stride) > model.chunk]
+        self.codec_is_ready = plan.checkpoint is not None or not self.codec.needs_fitting
+        self.lineage = Lineage(plan, self.codec)
+        data_source = self.lineage.shared["data set"].source
+        self.cache = Cache(plan.cache, self.codec, self.lineage.shared["codec"], data_source)
+        self.scorer = Scorer(self.spec, plan.cache, cluster.device, data_source)
+        chunk = self.spec.model.chunk
+        self.train_clips = [clip for clip in self.splits.train if latent_count(len(clip), self.codec.stride) > chunk]
+
+    def fit_codec(self) -> None:
+        """A codec that learns is fitted once on the training clips, and its weights are cached."""
+        if self.codec_is_ready:
+            return
+        path = self.plan.cache / "codecs" / f"{fingerprint(self.cache.codec_part.key, self.codec.size)}.safetensors"
+        with self.cluster.together():
+            if self.cluster.is_main and read_or_discard(path, read_tensors) is None:
+                say(f"fitting the codec on the {TRAIN} clips")
+                self.codec.fit([functools.partial(clip.pixels, self.codec.size) for clip in self.splits.train])
+                write_tensors(path, self.codec.stored())
+        self.codec.restore(read_tensors(path)[0], path)
+        self.codec_is_ready = True
+
+    def build_teacher(self) -> Teacher | None:
+        """Its weights load on first use, and are freed with it."""
+        return None if self.plan.teacher is None else teaching.build(self.plan.teacher, self.spec)
+
+    def features(self, clip: Clip, teacher: Teacher) -> Array:
+        assert self.lineage.teacher is not None
+        with blaming(f"teacher '{self.lineage.teacher.name}'"):
+            return self.cache.features(clip, teacher, self.lineage.teacher)
+
+    def latents(self, clip: Clip, frames: int) -> Array:
+        with blaming(f"codec '{self.spec.model.codec.name}', clip '{clip.name}'"):
+            return self.cache.latents(clip, frames)
 
     @functools.cached_property
-    def teacher(self) -> Teacher | None:
-        return teaching.build(self.request.teacher, self.settings) if self.request.teacher else None
+    def _depth_estimator(self) -> Estimator | None:
+        choice = self.spec.depth_estimator
+        return None if self.lineage.true_depth else create("estimator", choice.name, choice.config)
 
-    def config(self, memory: Choice) -> ModelConfig:
-        return self.settings.with_memory(memory, self.data.perspective)
+    def depth(self, clip: Clip, frames: int) -> Array:
+        with blaming(f"the depth of clip '{clip.name}'"):
+            return self.cache.depth(clip, frames, self.lineage.depth, self._depth_estimator)
 
-    def _count(self, test: str, clip: Clip) -> int:
-        future = len(clip) - clip.mark
-        return future if test == layout.MIRROR else self.settings.score.frames(future)
+    def texts(self, clips: Sequence[Clip], backbone: Backbone) -> list[Array] | None:
+        return self.cache.texts(clips, backbone, self.lineage.shared["backbone"])
 
-    def fill_caches(self) -> None:
-        """Everything that rows share, split among the processes by clip."""
+    def text(self, clip: Clip, backbone: Backbone) -> Tensor | None:
+        """[1, tokens, channels]"""
+        texts = self.texts([clip], backbone)
+        return None if texts is None else texts[0][:][None]
+
+    def context(self, clip: Clip, with_depth: bool, donor: Clip | None = None) -> Frames:
+        """What a model observes of a clip. With a `donor`, that clip's pictures stand at this one's cameras."""
+        source, stride = donor or clip, self.codec.stride
+        latents = self.latents(source, source.mark)[:]
+        places = [place % len(latents) for place in range(latent_count(clip.mark, stride))]
+        depth = self.depth(source, source.mark)[:][places] if with_depth else None
+        return generation.context_frames(clip, latents[places], stride, depth)
+
+    def starting_model(self, memory: Choice, seed: int = 0) -> WorldModel:
+        config = self.spec.with_memory(memory)
+        if self.plan.checkpoint:
+            return self.plan.checkpoint.load(config, self.codec)
+        return WorldModel.initial(config, seed, self.codec)
+
+    def model_to_train(self, row: Row) -> WorldModel:
+        assert row.memory is not None
+        model = self.starting_model(row.memory, row.seed)
+        if row.weights is not None:
+            sizes = {name: getattr(model.memory, name) for name in ("width", "latent_shape", "budget")}
+            load_strictly(model.memory, row.weights, f"the instance of '{row.name}' must be built with {sizes}, but")
+        return model
+
+    def fill_caches(self, training: bool) -> None:
+        """What rows share, split among the processes by clip. A faulty teacher is left to fail its own rows."""
+        self.fit_codec()
+        teacher = self.build_teacher()
         with self.cluster.together():
             faults = Faults()
-            for clip in track(self.cluster.share(self.train_clips), "encoding training clips"):
+            for clip in track(self.cluster.share(self.train_clips if training else []), "encoding training clips"):
                 with faults.caught():
-                    self.cache.latents(clip, len(clip))
-                    if self.teacher is not None:
-                        self.cache.features(clip, self.teacher)
-            tests = [clip for test in layout.TESTS for clip in self.data.tests.get(test, ())]
-            for clip in track(self.cluster.share(tests), "encoding and measuring test clips"):
+                    self.latents(clip, len(clip))
+                try:
+                    if teacher is not None:
+                        self.features(clip, teacher)
+                except MemopsError:
+                    teacher = None
+            for clip in track(self.cluster.share(self.splits.with_truth), "encoding and measuring test clips"):
                 with faults.caught():
-                    self.cache.latents(clip, clip.mark)
-                    self.scorer.motion.floor(clip)
+                    self.latents(clip, clip.mark)
+                    self.scorer.floor(clip)
             faults.check()
-        vars(self).pop("teacher", None)  # its weights are not needed again
-
-    def _learner(self, row: Row) -> Learner:
-        assert row.memory
-        model, objectives = starting_model(self.config(row.memory), row.seed, self.request.checkpoint), {}
-        for choice in row.objectives if self.teacher is not None else ():
-            assert self.teacher is not None
-            shape = {"width": model.backbone.width, "grid": self.teacher.grid, "channels": self.teacher.width}
-            with seeds.seeded(row.seed, choice.name):
-                objectives[choice.name] = create("objective", choice.name, choice.config, **shape)
-        return Learner(model, objectives)
-
-    def _train(self, row: Row) -> None:
-        folder, config = row.folder(self.out), self.settings.train
-        if not config.steps and self.request.checkpoint:
-            return
-        if not (folder / "checkpoint/config.json").exists():
-            with self.cluster.together():
-                learner = self._learner(row)
-                texts = self.cache.texts(self.train_clips, learner.model.backbone)
-            clips = [
-                Encoded(
-                    clip,
-                    self.cache.latent_array(clip, len(clip)),
-                    self.cache.feature_array(clip, self.teacher) if self.teacher and row.objectives else None,
-                    texts[i] if texts else None,
-                )
-                for i, clip in enumerate(self.train_clips)
-            ]
-            samples = Samples(clips, config, self.settings.model.chunk, self.codec.stride, row.seed)
-            with bar(f"{row.name}, seed {row.seed}: training", config.steps) as report:
-                record = train(learner, samples, self.cluster, folder / "snapshot.safetensors", report)
-            model = learner.model
-            if self.cluster.size > 1 and config.parallel == "fsdp":
-                weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
-                (model := self._learner(row).model).load_state_dict(weights)
-            with self.cluster.together():
-                if self.cluster.is_main:
-                    write_json(folder / "training.json", record)
-                    model.save_pretrained(folder / "checkpoint")
-        (folder / "snapshot.safetensors").unlink(missing_ok=True)
-
-    def _model(self, row: Row) -> WorldModel:
-        """Rollouts always come from the saved weights, so that a resumed run makes the same ones."""
-        assert row.memory
-        folder = attrs.evolve(row, swapped=False).folder(self.out) / "checkpoint"
-        if not folder.exists():
-            return starting_model(self.config(row.memory), row.seed, self.request.checkpoint)
-        return WorldModel.from_pretrained(folder)
-
-    def _context(self, row: Row, test: str, clip: Clip) -> Tensor:
-        own = self.cache.latent_array(clip, clip.mark)
-        if not row.swapped:
-            return own[:]
-        clips = self.data.tests[test]
-        donor = clips[clips.index(clip) - 1]
-        latents = self.cache.latent_array(donor, donor.mark)[:]
-        return latents[[i % len(latents) for i in range(own.shape[0])]]
-
-    def _roll_out(self, row: Row, test: str, clip: Clip, load: Callable[[], WorldModel]) -> Iterator[Tensor]:
-        model, count, context = load(), self._count(test, clip), self._context(row, test, clip)
-        texts, notes = self.cache.texts([clip], model.backbone), self._notes(row, test, clip)
-        with inference(model, self.cluster.device, self.settings.train.bfloat16, self.settings.run.compile):
-            latents, cost = generation.generate(
-                model,
-                clip,
-                context,
-                count,
-                seed=row.seed,
-                text=texts[0][:][None] if texts else None,
-                path=notes.with_suffix(".safetensors"),
-                save_every=self.settings.train.save_every,
-            )
-        sizes = {"budget": model.memory.budget, "parameters": sum(p.numel() for p in model.memory.parameters())}
-        write_json(notes, cost | sizes, indent=None)
-        return generation.decode(self.codec, context, latents, clip.mark, count)
-
-    def _notes(self, row: Row, test: str, clip: Clip) -> Path:
-        return row.folder(self.out) / "notes" / test / f"{clip.name}.json"
-
-    def _video(self, row: Row, test: str, clip: Clip) -> Path:
-        return layout.prediction(row.folder(self.out), self.data.perspective, test, clip.name)
-
-    def _score(self, row: Row, test: str, clip: Clip) -> dict[str, Any]:
-        if test == layout.MIRROR:
-            return self.scorer.against_itself(self._video(row, test, clip), clip.name)
-        return self.scorer.against_truth(self._video(row, test, clip), clip)
-
-    def _describe(self, row: Row) -> dict[str, Any]:
-        head: dict[str, Any] = {"name": row.label, "perspective": self.data.perspective, "seed": row.seed}
-        head["kind"] = "memory" if row.memory and not row.swapped else "control"
-        if row.memory is None:
-            return head | {"about": CONTROLS[row.name].__doc__}
-        if row.swapped:
-            return head | {"memory": unstructure(row.memory), "about": "the same model, given another clip's context"}
-        notes = [read_json(self._notes(row, "mem_test", clip)) for clip in self.data.tests["mem_test"]]
-        path = row.folder(self.out) / "training.json"
-        record: dict[str, Any] = read_json(path) if path.exists() else {"seconds": 0.0, "curve": []}
-        kept = [[chunk["kept"] for chunk in clip["chunks"]] for clip in notes[: views.SHOWN]]
-        return head | {
-            "memory": unstructure(row.memory),
-            "objectives": unstructure(row.objectives),
-            "teacher": self.request.teacher.name if self.request.teacher and row.objectives else None,
-            "cost": results.cost(notes, record["seconds"]),
-            "curve": record["curve"],
-            "stride": self.codec.stride,
-            "kept": dict(zip((clip.name for clip in self.data.tests["mem_test"]), kept)),
-        }
-
-    def _identity(self, row: Row) -> dict[str, Any]:
-        parts = [("operator", row.memory), ("backbone", self.settings.model.backbone)]
-        parts += [
-            *(("objective", choice) for choice in row.objectives),
-            ("teacher", self.request.teacher if row.objectives else None),
-        ]
-        return {
-            f"{kind} {choice.name}": choice.config | {"source": plugin_source(registry().find(kind, choice.name))}
-            for kind, choice in parts
-            if choice
-        }
-
-    def run(self, row: Row) -> None:
-        """Train, generate and score a row, and leave it as `row.json` in its folder."""
-        folder = row.folder(self.out)
-        if row.memory and not row.swapped:
-            with self.cluster.together():
-                if self.cluster.is_main:
-                    workspace.claim_row(folder, self._identity(row))
-            self._train(row)
-        work = [(test, clip) for test, clips in self.data.tests.items() for clip in clips]
-        load = functools.cache(lambda: self._model(row))
-        with self.cluster.together():
-            for test, clip in track(self.cluster.share(work), f"{row.label}: generating and scoring"):
-                if not (path := self._video(row, test, clip)).exists():
-                    if row.memory:
-                        frames = self._roll_out(row, test, clip, load)
-                    else:
-                        frames = CONTROLS[row.name](clip, self._count(test, clip), self.codec)
-                    generation.write_video(path, frames, clip, self.codec)
-                self._notes(row, test, clip).with_suffix(".safetensors").unlink(missing_ok=True)
-                self._score(row, test, clip)
-        with self.cluster.together():
-            if self.cluster.is_main:
-                tests = {test: [self._score(row, test, c) for c in clips] for test, clips in self.data.tests.items()}
-                paths = [self._video(row, "mem_test", clip) for clip in self.data.tests["mem_test"]]
-                views.add_previews(self.out, tests["mem_test"], paths, self.data, self.settings.score)
-                floors = results.floors(self.data, self.scorer)
-                entry = results.make_row(self._describe(row), tests, floors, self.settings)
-                write_json(folder / "row.json", entry | {"folder": folder.relative_to(self.out).as_posix()}, None)

@@ -2,56 +2,78 @@
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
-from memops import MemopsError, WorldModel
+from memops import MemopsError, Teacher, WorldModel
 from memops.config import Choice
+from memops.isolation import isolated
 from memops.registry import create
 
 from ..datasets.clip import latent_count
 from ..datasets.importers import agreement
+from ..training import trackers
+from ..training.arrays import Array
 from ..training.loop import micro_batches
 from . import teaching
 from .experiment import Experiment
 from .faults import Faults
-from .models import starting_model
-from .progress import say
+from .progress import say, track
+from .row_folder import RowFolder
 
 _CHECKED_CLIPS = 3
+_PLAIN_MEMORY = Choice("recent")
+_SNAPSHOT_COPIES = 6
+"""A snapshot holds the weights and two moments, and its draft is written beside it."""
+_CONTROL_VIDEOS = 4
+_PIXELS_A_BYTE = 8
+"""H.264 at our quality."""
 
 
-def _model(experiment: Experiment) -> WorldModel:
-    """A model for the parts that all rows share, with a memory that is known to build."""
-    checkpoint = experiment.request.checkpoint
-    memory = experiment.request.rows[0].memory if checkpoint and experiment.request.rows else None
-    memory = memory or (checkpoint.config.memory if checkpoint else Choice("recent"))
-    return starting_model(experiment.config(memory), 0, checkpoint)
+@contextmanager
+def _only_bad_input() -> Iterator[None]:
+    """A plugin's own fault is left to fail its rows, and stops nothing else."""
+    bad_input = None
+    with suppress(Exception), isolated():
+        try:
+            yield
+        except MemopsError as error:
+            bad_input = error
+    if bad_input is not None:
+        raise bad_input
 
 
 def _free(path: Path) -> int:
     return shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
 
 
-def _disk(experiment: Experiment, model: WorldModel | None) -> None:
-    request, cache, teacher = experiment.request, experiment.cache, experiment.teacher
-    tests = [clip for clips in request.data.tests.values() for clip in clips]
+def _feature_arrays(experiment: Experiment, teacher: Teacher | None) -> list[Array]:
+    part = experiment.lineage.teacher
+    if teacher is None or part is None:
+        return []
+    return [experiment.cache.feature_array(clip, teacher, part) for clip in experiment.train_clips]
+
+
+def _disk(experiment: Experiment, model: WorldModel | None, teacher: Teacher | None) -> None:
+    plan, spec, cache = experiment.plan, experiment.spec, experiment.cache
+    tests = [clip for clips in plan.splits.tests.values() for clip in clips]
     arrays = [cache.latent_array(clip, len(clip)) for clip in experiment.train_clips]
     arrays += [cache.latent_array(clip, clip.mark) for clip in tests]
-    arrays += [cache.feature_array(clip, teacher) for clip in experiment.train_clips if teacher]
-    cached = sum(array.missing_bytes for array in set(arrays))
+    cached = sum(array.missing_bytes for array in {*arrays, *_feature_arrays(experiment, teacher)})
 
-    unfinished = sum(not (row.folder(request.out) / "row.json").exists() for row in request.rows)
-    trained = model is not None and request.settings.train.steps > 0
-    weights = sum(p.nbytes for p in model.parameters() if p.requires_grad) if model and trained else 0
-    frames = sum(request.settings.score.frames(len(clip) - clip.mark) for clip in tests)
-    videos = frames * math.prod(request.settings.model.size) // 8  # H.264 at our quality: about a bit a pixel
-    # A snapshot holds the weights and two moments, and its draft is written beside it.
-    written = unfinished * (weights + videos) + bool(unfinished) * (6 * weights + 4 * videos)
+    unfinished = sum(not RowFolder(row.folder(plan.out)).result_file.exists() for row in plan.rows)
+    weights = sum(p.nbytes for p in model.parameters() if p.requires_grad) if model and spec.train.steps else 0
+    frames = sum(spec.score.frames(len(clip) - clip.mark) for clip in tests)
+    videos = frames * math.prod(spec.model.size) // _PIXELS_A_BYTE
+    written = unfinished * (weights + videos)
+    if unfinished:
+        written += _SNAPSHOT_COPIES * weights + _CONTROL_VIDEOS * videos
     say(f"disk: about {cached / 1e9:.2f} GB more for caches, and {written / 1e9:.2f} GB for checkpoints and videos")
-    together = request.cache.is_relative_to(request.out)
-    needs = {request.out: written + cached} if together else {request.out: written, request.cache: cached}
+    together = plan.cache.is_relative_to(plan.out)
+    needs = {plan.out: written + cached} if together else {plan.out: written, plan.cache: cached}
     for folder, need in needs.items():
         if need > (free := _free(folder)):
             raise MemopsError(
@@ -60,62 +82,77 @@ def _disk(experiment: Experiment, model: WorldModel | None) -> None:
             )
 
 
-def _data(experiment: Experiment) -> None:
-    data, chunk = experiment.data, experiment.settings.model.chunk
-    if short := len(data.train) - len(experiment.train_clips):
-        longest = max(latent_count(len(clip), experiment.codec.stride) for clip in data.train)
-        if not experiment.train_clips:
-            raise MemopsError(
-                f"the longest training clip has {longest} latents, and training needs more than a chunk of "
-                f"{chunk}. Use longer clips, or lower model.chunk."
-            )
-        say(f"warning: {short} training clips are no longer than a chunk of {chunk} latents, and are left out")
+def _training_clips(experiment: Experiment) -> None:
+    spec, clips = experiment.spec, experiment.splits.train
+    if not spec.train.steps:
+        return
+    if not experiment.train_clips:
+        longest = max(latent_count(len(clip), experiment.codec.stride) for clip in clips)
+        raise MemopsError(
+            f"the longest training clip has {longest} latents, and training needs more than a chunk of "
+            f"{spec.model.chunk}. Use longer clips, or lower model.chunk."
+        )
+    if short := len(clips) - len(experiment.train_clips):
+        say(f"warning: {short} training clips are left out, being no longer than a chunk of {spec.model.chunk}")
+    if spec.monitor.clips and not experiment.splits.monitored:
+        say("note: there are no spare validation clips, so training shows only its losses. Set data.hold_out for some.")
 
 
-def _weights(experiment: Experiment, model: WorldModel) -> None:
+def _weights(experiment: Experiment, model: WorldModel, teacher: Teacher | None) -> None:
     """Use each pretrained part once, unless all that it is needed for is cached."""
-    faults, codec, cache = Faults(), experiment.codec, experiment.cache
+    faults, codec = Faults(), experiment.codec
     with faults.caught(), torch.no_grad():
-        next(codec.encode([torch.zeros(*codec.size, 3, dtype=torch.uint8)]))
+        if experiment.codec_is_ready:
+            next(iter(codec.encode([torch.zeros(*codec.size, 3, dtype=torch.uint8)])))
     with faults.caught():
-        cache.texts(experiment.data.clips, model.backbone.to(experiment.cluster.device))
-    with faults.caught():
-        teacher, clips = experiment.teacher, experiment.train_clips
-        if teacher and any(cache.feature_array(clip, teacher).missing_bytes for clip in clips):
-            teaching.try_out(teacher, clips[0])
+        experiment.texts(experiment.splits.clips, model.backbone.to(experiment.cluster.device))
+    with faults.caught(), _only_bad_input():
+        if teacher is not None and any(array.missing_bytes for array in _feature_arrays(experiment, teacher)):
+            teaching.try_out(teacher, experiment.train_clips[0])
     faults.check()
 
 
 def _memories(experiment: Experiment, model: WorldModel) -> None:
-    shape = {"width": model.memory.width, "latent_shape": model.memory.latent_shape, "budget": model.memory.budget}
-    for row in experiment.request.rows:
-        try:
-            assert row.memory
-            create("operator", row.memory.name, row.memory.config, **shape)
-        except Exception as error:  # a plugin's own error is its row's failure, and stops nothing else
-            if isinstance(error, MemopsError):
-                raise
+    sizes = {"width": model.memory.width, "latent_shape": model.memory.latent_shape, "budget": model.memory.budget}
+    checkpoint = experiment.plan.checkpoint
+    for row in experiment.plan.rows:
+        if row.memory is None:
+            continue
+        with _only_bad_input():
+            if row.weights is not None or (checkpoint and checkpoint.config.memory != row.memory):
+                experiment.model_to_train(row)
+            else:
+                create("operator", row.memory.name, row.memory.config, **sizes)
+
+
+def _footage(experiment: Experiment, every_clip: bool, faults: Faults) -> None:
+    on_disk = [clip for clip in experiment.splits.clips if clip.folder]
+    spread = on_disk[:: max(len(on_disk) // _CHECKED_CLIPS, 1)][:_CHECKED_CLIPS]
+    for clip in track(on_disk, "decoding and checking clips") if every_clip else spread:
+        with faults.caught():
+            agreement.warn(clip, decode_all=every_clip)
+    agreement.warn_of_records(on_disk)
 
 
 def check(experiment: Experiment, every_clip: bool = False) -> None:
     """Raises all faults together, and prints warnings."""
-    faults, model, settings = Faults(), None, experiment.settings
+    faults, model, teacher = Faults(), None, None
+    checkpoint = experiment.plan.checkpoint
     with faults.caught():
-        _data(experiment)
+        _training_clips(experiment)
     with faults.caught():
-        micro_batches(settings.train, experiment.cluster)
+        micro_batches(experiment.spec.train, experiment.cluster)
     with faults.caught():
-        model = _model(experiment)
-        _weights(experiment, model)
+        trackers.check_installed(experiment.spec.monitor.log)
+    with faults.caught(), _only_bad_input():
+        teacher = experiment.build_teacher()
+    with faults.caught(), isolated():
+        model = experiment.starting_model(checkpoint.config.memory if checkpoint else _PLAIN_MEMORY)
+        _weights(experiment, model, teacher)
     with faults.caught():
         if model:
             _memories(experiment, model)
     with faults.caught():
-        _disk(experiment, model)
-    read = [clip for clip in experiment.data.clips if clip.folder]
-    for clip in read if every_clip else read[:: max(len(read) // _CHECKED_CLIPS, 1)][:_CHECKED_CLIPS]:
-        with faults.caught():
-            agreement.warn(clip, decode_all=every_clip)
-    agreement.warn_of_records(read)
+        _disk(experiment, model, teacher)
+    _footage(experiment, every_clip, faults)
     faults.check()
-    experiment.scorer.warn()

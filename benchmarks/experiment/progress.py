@@ -1,11 +1,11 @@
 """Progress bars on a terminal, and a line now and then in a log."""
 
-import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
@@ -14,37 +14,56 @@ from rich.console import Console
 
 T = TypeVar("T")
 _LOG_SECONDS = 15
+_LINES_ONLY = ContextVar("lines only", default=False)
+
+
+@contextmanager
+def as_lines() -> Iterator[None]:
+    """No bars, for while several processes share one terminal."""
+    token = _LINES_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _LINES_ONLY.reset(token)
+
+
+def is_speaker() -> bool:
+    """Only one of the processes that `torchrun` started prints."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
-    """Once, however many processes `torchrun` started."""
-    if os.environ.get("RANK", "0") == "0":
+    if is_speaker():
         print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
-def bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with how much is done."""
-    if sys.stderr.isatty() and multiprocessing.parent_process() is None and os.environ.get("RANK", "0") == "0":
+def bar(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields a function to call with how much is done, and perhaps a few words on how it goes."""
+    if sys.stderr.isatty() and not _LINES_ONLY.get() and is_speaker():
         columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
         clocks = [progress.MofNCompleteColumn(), progress.TimeRemainingColumn(elapsed_when_finished=True)]
-        with progress.Progress(*columns, *clocks, console=Console(stderr=True), refresh_per_second=2) as display:
-            task = display.add_task(title, total=total)
-            yield lambda done: display.update(task, completed=done)
+        status = progress.TextColumn("{task.fields[status]}", markup=False)
+        with progress.Progress(
+            *columns, *clocks, status, console=Console(stderr=True), refresh_per_second=2
+        ) as display:
+            task = display.add_task(title, total=total, status="")
+            yield lambda done, status="": display.update(task, completed=done, status=status)
         return
 
     began = spoken = time.monotonic()
     first: tuple[int, float] | None = None
 
-    def log(done: int) -> None:
+    def log(done: int, status: str = "") -> None:
         nonlocal spoken, first
+        status = status and f"; {status}"
         now = time.monotonic()
         first = first or (done, now)  # a resumed stage does not start from zero
         if done == total:
-            say(f"{title}: {done}/{total} in {timedelta(seconds=round(now - began))}")
+            say(f"{title}: {done}/{total} in {timedelta(seconds=round(now - began))}{status}")
         elif now - spoken >= _LOG_SECONDS and done > first[0]:
             left = (total - done) * (now - first[1]) / (done - first[0])
-            say(f"{title}: {done}/{total}, about {timedelta(seconds=round(left))} left")
+            say(f"{title}: {done}/{total}, about {timedelta(seconds=round(left))} left{status}")
             spoken = now
 
     yield log

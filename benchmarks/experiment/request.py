@@ -1,88 +1,152 @@
-"""A command line, read and checked against its data, before anything is computed or written."""
+"""What a user asks for, by flags or by keywords, before any of it is resolved."""
 
-import re
-from argparse import Namespace
+import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from memops import MemopsError, load_plugin
-from memops.config import Choice
+from memops import MemopsError
+from memops.errors import suggest
+from memops.storage import read_json
 
-from ..datasets import layout
-from ..datasets.clip import fingerprint
-from ..training.cache import weights_identity
-from . import dataset, overrides, rows, teaching
-from .dataset import Dataset
-from .faults import Faults
-from .models import Checkpoint
-from .presets import ABLATIONS, DEFAULT_MEMORY, FOOTAGE
-from .rows import Row
-from .settings import DataConfig, Settings, essence, resolve
+from .presets import Tree
+
+SHORTHANDS = {
+    "steps": "train.steps",
+    "teacher": "teacher.name",
+    "backbone": "backbone.name",
+    "estimator": "estimator.name",
+    "base": "model.base",
+    "horizon": "score.horizon",
+    "metrics": "score.metrics",
+    "official_frames": "score.official_frames",
+    "log": "monitor.log",
+    "device": "run.device",
+}
+"""The options that stand for one setting."""
+_LISTS = ("score.metrics", "data.tests", "monitor.log")
 
 
-@attrs.frozen
+def setting_key(key: str) -> str:
+    """An option that stands for a setting may name it, as in `backbone`."""
+    return SHORTHANDS.get(key.strip().replace("-", "_"), key.strip())
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple | range) else (value,)
+
+
+def _names(value: Any) -> tuple[Any, ...]:
+    """Text is split at commas. Classes and instances stay as they are."""
+    names: list[Any] = []
+    for item in _several(value):
+        names += filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else [item]
+    return tuple(names)
+
+
+def _seeds(value: Any) -> tuple[int, ...]:
+    if not (seeds := _names(value)) or not all(str(seed).removeprefix("-").isdecimal() for seed in seeds):
+        raise MemopsError(f"seed must be whole numbers such as 0,1,2, not {value!r}")
+    return tuple(dict.fromkeys(map(int, seeds)))
+
+
+def _path(value: str | Path | None) -> Path | None:
+    return None if value is None else Path(value).expanduser()
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class Request:
-    """`lost` names the memories that a faulty plugin should have supplied. `teacher` is None if no row needs one."""
+    """A field for each flag of the command. Where a flag takes a name, its field also takes a class or an instance."""
 
-    settings: Settings
-    data: Dataset
-    rows: list[Row]
-    lost: list[str]
-    checkpoint: Checkpoint | None
-    teacher: Choice | None
-    identity: dict[str, Any]
-    out: Path
-    cache: Path
+    memory: tuple[Any, ...] = attrs.field(default=(), converter=_names)
+    ablation: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    data: Any = None
+    perspective: str | None = None
+    preset: str | None = None
+    teacher: Any = None
+    backbone: Any = None
+    estimator: Any = None
+    steps: int | None = None
+    seed: tuple[int, ...] = attrs.field(default=0, converter=_seeds)
+    swapped: bool = False
+    checkpoint: str | Path | None = None
+    subfolder: str | None = None
+    revision: str | None = None
+    base: str | Path | None = None
+    metrics: Any = None
+    horizon: int | None = None
+    official_frames: bool | None = None
+    vary: Any = None
+    log: Any = None
+    device: Any = None
+    jobs: int | None = None
+    accept_changes: bool = False
+    out: Path | None = attrs.field(default=None, converter=_path)
+    cache: Path | None = attrs.field(default=None, converter=_path)
+    plugin: tuple[Any, ...] = attrs.field(default=(), converter=_several)
+    config: Path | None = attrs.field(default=None, converter=_path)
+    set: Any = ()
+    settings: Mapping[str, Any] = attrs.field(factory=dict)
+    """By "section.key", or as a dict a section."""
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Request":
+        known = attrs.fields_dict(cls)
+        if unknown := options.keys() - known.keys():
+            raise MemopsError(f"unknown option '{min(unknown)}'. {suggest(min(unknown), known)}")
+        return cls(**{name: value for name, value in options.items() if value is not None})
+
+    def changes(self) -> Tree:
+        """By section and key. An option of its own wins over `settings` and `set`, and those over `config`."""
+        pairs = _flattened(read_json(self.config)) if self.config else []
+        pairs += _flattened(self.set) if isinstance(self.set, Mapping) else map(assignment, _several(self.set))
+        pairs += _flattened(self.settings)
+        pairs += [(key, getattr(self, name)) for name, key in SHORTHANDS.items() if getattr(self, name) is not None]
+        return as_tree(pairs)
 
 
-def load_plugins(args: Namespace) -> None:
-    for source in args.plugin:
-        with suppress(MemopsError):  # the registry keeps the fault, and the other memories still run
-            load_plugin(source)
+def _flattened(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    pairs = []
+    for key, value in settings.items():
+        is_section = isinstance(value, Mapping) and "." not in key
+        pairs += [(f"{key}.{name}", inner) for name, inner in value.items()] if is_section else [(key, value)]
+    return pairs
 
 
-def _perspective(args: Namespace) -> str | None:
-    """The one asked for, or the only one in the data."""
-    if args.perspective or not args.data:
-        return args.perspective
-    with suppress(MemopsError):  # reading the clips reports it
-        if len(found := layout.sides(args.data)) == 1:
-            return next(iter(found))
-    return None
+def as_tree(pairs: Iterable[tuple[str, Any]]) -> Tree:
+    tree: Tree = {}
+    for key, value in pairs:
+        section, _, name = key.partition(".")
+        if key in _LISTS and value is not None:
+            value = [item.lower() if isinstance(item, str) and ":" not in item else item for item in _names(value)]
+        elif isinstance(value, Path) or (key == "run.device" and value is not None):
+            value = str(value)
+        tree.setdefault(section, {})[name] = value
+    return tree
 
 
-def read(args: Namespace) -> Request:
-    load_plugins(args)
-    faults, checkpoint, settings, planned = Faults(), None, None, None
-    perspective = _perspective(args)
-    with faults.caught():
-        changes = overrides.gather(args)
-        checkpoint = Checkpoint.find(args, perspective) if args.checkpoint else None
-        preset = args.preset or (checkpoint.preset if checkpoint else "cpu")
-        settings = resolve(preset, changes, checkpoint.config if checkpoint else None)
-        if args.data and settings.model.codec.name == "thumbnail":
-            aids = {key: value for key, value in FOOTAGE.items() if key not in changes.get("train", {})}
-            settings = attrs.evolve(settings, train=attrs.evolve(settings.train, **aids))
-        trained = checkpoint.config.memory if checkpoint else None
-        texts = [*args.memory, *(text for name in args.ablation for text in ABLATIONS[name])]
-        planned = rows.plan(texts or [trained.name if trained else DEFAULT_MEMORY], args.seed, settings, trained)
-    perspective = perspective or (checkpoint and checkpoint.config.perspective) or "1st"
-    with faults.caught():
-        if args.data:
-            training = bool(settings.train.steps) if settings else not args.checkpoint
-            data = dataset.from_folder(args.data, perspective, settings.data if settings else DataConfig(), training)
-        elif settings:
-            data = dataset.built_in(settings, perspective)
-    faults.check()
-    assert settings and planned
+def parse_value(text: str) -> Any:
+    """JSON, or JSON values with commas between them, or else text."""
+    text = text.lower() if text.lower() in ("true", "false") else text
+    for candidate in (text, f"[{text}]") if text else ():
+        with suppress(ValueError, RecursionError):
+            return json.loads(candidate)
+    return text
 
-    identity = {"command": "run", "perspective": perspective, **essence(settings), "data_hashes": data.hashes()}
-    identity["checkpoint"] = checkpoint and weights_identity(str(checkpoint.folder))
-    name = re.sub(r"\W+", "-", data.label if args.data else "world").strip("-")
-    out = args.out or Path("runs", f"{settings.preset}-{name}-{perspective}-{fingerprint(identity)[:6]}")
-    taught = data.train and any(row.objectives for row in planned[0])
-    teacher = teaching.decide(settings, data.train[0], out) if taught else None
-    return Request(settings, data, *planned, checkpoint, teacher, identity, out, args.cache or out / "cache")
+
+def assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise MemopsError(f"'{text}' is not KEY=VALUE")
+    return key, parse_value(value)
+
+
+def name_and_settings(text: str) -> tuple[str, dict[str, Any]]:
+    """NAME[:KEY=VALUE…]"""
+    name, *assignments = (part.strip() for part in text.split(":"))
+    return name.lower(), dict(map(assignment, assignments))

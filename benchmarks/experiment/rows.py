@@ -1,46 +1,69 @@
-"""The rows that a command asks for."""
+"""The rows that a run asks for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
+from torch import Tensor
 
-from memops import MemopsError, list_operators
-from memops.config import Choice
+from memops import MemopsError, MemoryOperator, list_operators
+from memops.config import Choice, unstructure
 from memops.errors import suggest
 from memops.registry import registry
 
-from ..datasets.clip import fingerprint
+from ..datasets.clip import Clip, fingerprint
 from ..evaluation.controls import CONTROLS
 from .faults import Faults
-from .overrides import assignment
-from .settings import Settings, choose
+from .request import name_and_settings
+from .resolver import choose, preset_of, registered
+from .spec import Spec
+
+Predictor = Callable[[Clip], Iterable[Any]]
+_LONGEST_SLUG = 60
 
 
-@attrs.frozen
+def slug(name: str) -> str:
+    """A folder's name that stands for `name` alone, on every system."""
+    plain = re.sub(r"[^a-z0-9_.-]+", "-", name).strip("-.")[:_LONGEST_SLUG]
+    return plain if plain == name else f"{plain}-{fingerprint(name)[:6]}".lstrip("-")
+
+
+@attrs.frozen(eq=False)
 class Row:
-    """A memory with its objectives and a seed; or, with no `memory`, the control of that name.
+    """A memory with its objectives and a seed; or a user's `predictor`; or else the control of that name.
 
-    A `swapped` row is the same model, handed another clip's context.
+    A `swapped` row is the same model, handed another clip's context. `weights` are those that its memory starts from.
     """
 
     name: str
     memory: Choice | None = None
     objectives: tuple[Choice, ...] = ()
+    teacher: Choice | None = None
     seed: int = 0
     swapped: bool = False
+    predictor: Predictor | None = None
+    weights: dict[str, Tensor] | None = None
 
     @property
     def label(self) -> str:
-        return self.name + " (another clip's memory)" * self.swapped
+        return f"{self.name} (another clip's memory)" if self.swapped else self.name
+
+    @property
+    def needs_depth(self) -> bool:
+        return self.memory is not None and registry().find("operator", self.memory.name).needs_depth
+
+    @property
+    def needs_teacher(self) -> bool:
+        return any(registry().find("objective", choice.name).needs_teacher for choice in self.objectives)
+
+    def home(self, out: Path) -> Path:
+        """The folder of its training, which a swapped row shares."""
+        return out / "rows" / slug(self.name) / f"seed-{self.seed}"
 
     def folder(self, out: Path) -> Path:
-        slug = re.sub(r"[^a-z0-9_.-]+", "-", self.name).strip("-.")[:60]
-        unique = slug if slug == self.name else f"{slug}-{fingerprint(self.name)[:6]}"
-        folder = out / "rows" / unique / f"seed-{self.seed}"
-        return folder / "swapped" if self.swapped else folder
+        return self.home(out) / "swapped" if self.swapped else self.home(out)
 
 
 def _accepted(kind: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
@@ -48,38 +71,59 @@ def _accepted(kind: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in changes.items() if key in keys}
 
 
+def note(key: str, value: Any) -> str:
+    return f"{key}={value}".lower().replace(" ", "")
+
+
 def _changed(default: Choice, chosen: Choice) -> list[str]:
-    return [
-        f"{key}={value}".lower().replace(" ", "")
-        for key, value in chosen.config.items()
-        if value != default.config[key]
-    ]
+    return [note(key, value) for key, value in chosen.config.items() if value != default.config[key]]
 
 
-def parse(text: str, settings: Settings, trained: Choice | None = None) -> Row:
-    """NAME[:KEY=VALUE…]. The row's name lists each setting that is not the preset's, or the checkpoint's."""
-    name, *assignments = (part.strip() for part in text.split(":"))
-    name, own, preset = name.lower(), dict(map(assignment, assignments)), settings.preset
-    usual = registry().find("operator", name).objectives
+def _objective_names(asked: Any) -> list[str]:
+    """From names joined by "+", classes, or a list of either."""
+    names = []
+    for item in asked if isinstance(asked, list | tuple) else [asked]:
+        names += [registered("objective", item)] if isinstance(item, type) else str(item).lower().split("+")
+    return [name for name in names if name != "none"]
+
+
+def parse(given: Any, spec: Spec, trained: Choice | None = None) -> Row:
+    """From NAME[:KEY=VALUE…], a class or an instance. `trained` is the memory of the run's checkpoint.
+
+    The row's name lists each setting that is not the preset's, or the checkpoint's.
+    """
+    weights = None
+    if isinstance(given, str):
+        name, own = name_and_settings(given)
+    elif isinstance(given, MemoryOperator):
+        name, own = registered("operator", type(given)), unstructure(given.config)
+        weights = {key: tensor.clone() for key, tensor in given.state_dict().items()} or None
+    elif isinstance(given, type):
+        name, own = registered("operator", given), {}
+    else:
+        raise MemopsError(f"a memory is a name, or a subclass or instance of MemoryOperator, not {given!r:.60}")
+    usual = _objective_names(registry().find("operator", name).objectives)
     if name in CONTROLS:
         raise MemopsError(f"a memory cannot be called '{name}', which is a control. Rename it.")
-    if trained and trained.name != name:
-        raise MemopsError(f"the checkpoint's memory is {trained.name}, not {name}. Leave out --memory.")
-    asked = own.pop("objective", settings.objective.get("name", usual))
-    asked = [asked] if not isinstance(asked, list | tuple) else asked
-    names = [part for item in asked for part in str(item).lower().split("+") if part != "none"]
 
-    start = trained.config if trained else {}
-    memory = choose(preset, "memory", name, start | _accepted("operator", name, settings.memory) | own)
+    preset = preset_of(spec)
+    objective_names = _objective_names(own.pop("objective", spec.objective.get("name", usual)))
+    is_guest = trained is not None and trained.name != name
+    start = trained.config if trained and not is_guest else {}
+    memory = choose(preset, "memory", name, start | _accepted("operator", name, spec.memory) | own)
     notes = _changed(choose(preset, "memory", name, start), memory)
-    notes += [] if names == list(usual) else [f"objective={'+'.join(names) or 'none'}"]
-    objectives = [choose(preset, "objective", n, _accepted("objective", n, settings.objective)) for n in names]
-    for objective in objectives:
-        notes += _changed(choose(preset, "objective", objective.name, {}), objective)
-    return Row(f"{name} [{', '.join(notes)}]" if notes else name, memory, tuple(objectives))
+    if objective_names != usual:
+        notes.append(f"objective={'+'.join(objective_names) or 'none'}")
+    objectives = []
+    for objective in objective_names:
+        objectives.append(choose(preset, "objective", objective, _accepted("objective", objective, spec.objective)))
+        notes += _changed(choose(preset, "objective", objective, {}), objectives[-1])
+    if trained and is_guest:
+        notes.append(f"on {trained.name}'s backbone")
+    return Row(f"{name} [{', '.join(notes)}]" if notes else name, memory, tuple(objectives), weights=weights)
 
 
-def check_used(rows: Sequence[Row], settings: Settings) -> None:
+def check_used(rows: Sequence[Row], spec: Spec) -> None:
     """A change to `memory` or `objective` must reach at least one row."""
     used = {
         "memory": [row.memory for row in rows if row.memory],
@@ -87,26 +131,36 @@ def check_used(rows: Sequence[Row], settings: Settings) -> None:
     }
     for section, choices in used.items() if rows else ():
         known = {key for choice in choices for key in choice.config}
-        if unused := getattr(settings, section).keys() - known - {"name"}:
+        if unused := getattr(spec, section).keys() - known - {"name"}:
             key = min(unused)
             raise MemopsError(f"no {section} in this run has the setting '{section}.{key}'. {suggest(key, known)}")
 
 
-def plan(
-    texts: Sequence[str], seeds: Sequence[int], settings: Settings, trained: Choice | None
-) -> tuple[list[Row], list[str]]:
-    """The rows to train, and the memories that are lost to a faulty plugin."""
-    faults, rows, lost = Faults(), {}, []
-    for text in (each for asked in texts for each in (list_operators() if asked.lower() == "all" else [asked])):
-        name = text.partition(":")[0].strip().lower()
-        if name not in list_operators() and name in CONTROLS:
-            continue
-        if name not in list_operators() and registry().faults:
-            lost.append(name)
-            continue
+def _expanded(asked: Sequence[Any]) -> list[Any]:
+    expanded = []
+    for given in asked:
+        expanded += list_operators() if isinstance(given, str) and given.lower() == "all" else [given]
+    return expanded
+
+
+def plan(asked: Sequence[Any], seeds: Sequence[int], spec: Spec, trained: Choice | None) -> tuple[list[Row], list[str]]:
+    """The rows to train, and the names of the memories that are lost to a faulty plugin."""
+    faults, lost = Faults(), []
+    rows: dict[str, Row] = {}
+    given_as: dict[str, Any] = {}
+    for given in _expanded(asked):
+        name = given.partition(":")[0].strip().lower() if isinstance(given, str) else None
+        if name is not None and name not in list_operators():
+            if name in CONTROLS:
+                continue
+            if registry().faults:
+                lost.append(name)
+                continue
         with faults.caught():
-            row = parse(text, settings, trained)
+            row = parse(given, spec, trained)
+            if name is None and given_as.setdefault(row.name, given) is not given:
+                raise MemopsError(f"two different memories would both be the row '{row.name}'. Rename one class.")
             rows[row.name] = row
     faults.check()
-    check_used(list(rows.values()), settings)
+    check_used(list(rows.values()), spec)
     return [attrs.evolve(row, seed=seed) for seed in seeds for row in rows.values()], lost

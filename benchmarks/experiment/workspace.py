@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,10 @@ from memops import MemopsError
 from memops.config import differences
 from memops.storage import read_json, write_json
 
-from .progress import say
+from .resolver import FIRST_RECIPE, RECIPE
+
+_NOT_COMPARED = ("recipe", "dataset")
+"""Their effects are: the settings, and the clips' hashes."""
 
 
 @contextmanager
@@ -32,32 +34,39 @@ def locked(out: Path) -> Iterator[None]:
         yield
 
 
-def _changes(path: Path, identity: dict[str, Any]) -> list[str]:
-    old, new = read_json(path), json.loads(json.dumps(identity))
-    if old.get("command") != new.get("command"):
-        return [f"command: {old.get('command')} → {new.get('command')}"]
-    return differences(old, new)
+def recipe(out: Path | None) -> str:
+    """A folder goes on under the presets of the version that began it."""
+    if out is None or not (out / "run.json").is_file():
+        return RECIPE
+    identity = read_json(out / "run.json")
+    return identity.get("recipe", FIRST_RECIPE) if identity.get("command") == "run" else RECIPE
 
 
-def check_unchanged(out: Path, identity: dict[str, Any]) -> None:
+def _completed(old: Any, new: Any, defaults: Any) -> Any:
+    """`old` with the keys of `new`. A setting that did not exist yet behaved as its class's default does."""
+    if not (isinstance(old, dict) and isinstance(new, dict) and isinstance(defaults, dict) and defaults):
+        return old
+    if old.get("name") != new.get("name"):
+        return old
+    return {key: _completed(old[key], new[key], defaults.get(key)) if key in old else defaults.get(key) for key in new}
+
+
+def check_unchanged(out: Path, identity: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
     if not (out / "run.json").exists():
         if taken := [name for name in ("results.json", "report.html") if (out / name).exists()]:
             raise MemopsError(f"{out}: has a {taken[0]} that would be overwritten. Use another --out.")
-    elif changes := _changes(out / "run.json", identity):
+        return
+    old = read_json(out / "run.json")
+    new, defaults = json.loads(json.dumps([identity, defaults]))
+    if old.get("command") != new["command"]:
+        changes = [f"command: {old.get('command')} → {new['command']}"]
+    else:
+        compared = [{key: tree[key] for key in tree if key not in _NOT_COMPARED} for tree in (old, new)]
+        changes = differences(_completed(*compared, defaults), compared[1])
+    if changes:
         raise MemopsError(f"{out}: was used with other settings ({'; '.join(changes)}). Use another --out.")
 
 
-def claim(out: Path, identity: dict[str, Any]) -> None:
-    check_unchanged(out, identity)
+def claim(out: Path, identity: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
+    check_unchanged(out, identity, defaults)
     write_json(out / "run.json", identity)
-
-
-def claim_row(folder: Path, identity: dict[str, Any]) -> None:
-    """Work that an edited plugin left in a row's folder is set aside: never reused, and never deleted."""
-    path = folder / "spec.json"
-    if path.exists() and (changes := _changes(path, identity)):
-        aside = next(p for n in count(1) if not (p := folder.with_name(f"old-{n}-{folder.name}")).exists())
-        folder.rename(aside)
-        say(f"{folder}: starting anew ({'; '.join(changes)}). The earlier work is in {aside.name}.")
-    if not path.exists():
-        write_json(path, identity)

@@ -1,30 +1,19 @@
 """Write the built-in world in MIND's layout."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
-from memops import MemopsError
-from memops.storage import write_text
+from ..experiment.exporting import export
+from ..experiment.request import Request
+from . import flags
 
-from ..datasets import layout
-from ..datasets.records import write_clip
-from ..datasets.worlds import clips as world
-from ..experiment import overrides
-from ..experiment.progress import track
-from ..experiment.settings import resolve
 
-_NOTICE = "These clips are the built-in world of memops, in MIND's layout. They are not MIND.\n"
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=flags.path, required=True, metavar="DIR")
+    flags.add_preset(parser)
+    flags.add_settings(parser)
 
 
 def main(args: Namespace) -> int:
-    settings, notice = resolve(args.preset or "cpu", overrides.gather(args)), args.out / "NOT-MIND.txt"
-    if any(args.out.glob("*_data")) and not notice.exists():
-        raise MemopsError(f"{args.out}: already holds other clips. Use another --out.")
-    write_text(notice, _NOTICE)
-    for perspective in [args.perspective] if args.perspective else layout.PERSPECTIVES:
-        for split in ("train", *layout.TESTS):
-            folder = args.out / f"{perspective}_data" / layout.split_path(split)
-            clips = world.make_clips(settings.world, perspective, split, settings.model.size)
-            for clip in track(clips, f"{perspective} person, {split}"):
-                write_clip(folder / clip.name, clip)
-    print(f"{args.out}: the {world.LABEL}")
+    label = export(Request.of(flags.options(args, "out")), args.out)
+    print(f"{args.out}: the {label}")
     return 0

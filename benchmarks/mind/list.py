@@ -2,42 +2,67 @@
 
 import inspect
 import json
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.registry import Entry, registry
+from memops.registry import registry
 
 from ..evaluation.controls import CONTROLS
-from ..experiment import request
+from ..experiment.plan import load_plugins
+from ..experiment.presets import preset_tree
 from ..experiment.progress import say
-from ..experiment.settings import KINDS, choose
+from ..experiment.request import Request
+from ..experiment.resolver import choose
+from ..experiment.spec import KINDS
+from . import flags
+
+_DECLARATIONS = {
+    "objectives": "objectives",
+    "licence": "weights' licence",
+    "splits": "splits",
+    "needs_depth": "needs depth",
+    "has_depth": "gives depth",
+    "has_actions": "gives actions",
+}
+_HOW_TO_CHANGE = {"metric": "--metrics NAME:KEY=VALUE"}
 
 
-def _lines(preset: str, section: str, name: str, entry: Entry) -> list[str]:
-    cls: Any = entry.load()
+def add_flags(parser: ArgumentParser) -> None:
+    flags.add_preset(parser, default="cpu")
+    flags.add_plugins(parser)
+
+
+def _lines(preset: str, section: str, name: str, cls: Any) -> list[str]:
     lines = inspect.cleandoc(cls.__doc__ or "").splitlines()[:1]
     try:
-        settings = choose(preset, section, name, {}).config
-        lines += [" ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())]
+        settings = choose(preset_tree(preset), section, name, {}).config
+        lines.append(" ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
     except MemopsError as error:
-        lines += [one_line(error)]
-    lines += [f"objectives: {', '.join(cls.objectives)}"] if getattr(cls, "objectives", ()) else []
-    lines += [f"weights' licence: {cls.licence}"] if section == "teacher" else []
+        lines.append(one_line(error))
+    for attribute, words in _DECLARATIONS.items():
+        declared = getattr(cls, attribute, None)
+        if declared is True:
+            lines.append(words)
+        elif declared:
+            lines.append(f"{words}: {declared if isinstance(declared, str) else ', '.join(map(str, declared))}")
     return [line for line in lines if line]
 
 
 def main(args: Namespace) -> int:
-    request.load_plugins(args)
+    load_plugins(Request(plugin=args.plugin))
+    listed = set()
     for section, kind in KINDS.items():
-        if section == "depth_estimator":
+        if kind in listed:
             continue
-        print(f"{section}: change with --set {section}.KEY=VALUE; as in the {args.preset} preset")
+        listed.add(kind)
+        how = _HOW_TO_CHANGE.get(section, f"--set {section}.KEY=VALUE")
+        print(f"{section}: change with {how}; as in the {args.preset} preset")
         for name, entry in registry().entries[kind].items():
-            print(f"  {name} ({entry.origin})", *_lines(args.preset, section, name, entry), sep="\n      ")
+            print(f"  {name} ({entry.origin})", *_lines(args.preset, section, name, entry.load()), sep="\n      ")
         print()
-    print("controls", *(f"{name}: {control.__doc__}" for name, control in CONTROLS.items()), sep="\n  ")
+    print("controls", *(f"{name}: {control.about}" for name, control in CONTROLS.items()), sep="\n  ")
     for fault in registry().faults:
         say(f"error: {fault}")
-    return int(bool(registry().faults))
+    return 1 if registry().faults else 0

@@ -1,24 +1,19 @@
 """Merge runs into one report."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
-from memops import MemopsError
+from ..experiment.reporting import report
+from . import flags, printing
 
-from ..experiment import workspace
-from ..report import merge, publish, schema
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", type=flags.path, nargs="+", metavar="RUN", help="a run's folder, or its results.json")
+    add("--vary", metavar="KEY", help="the one setting that the runs differ in, to draw a curve along")
+    add("--out", type=flags.path, metavar="DIR", help="default, for one run: its own folder")
+    flags.add_accept_changes(parser)
 
 
 def main(args: Namespace) -> int:
-    folders = [path.parent if path.is_file() else path for path in args.runs]
-    files = [path if path.is_file() else path / "results.json" for path in args.runs]
-    out = args.out or (folders[0] if len(folders) == 1 else None)
-    if out is None:
-        raise MemopsError("merging several runs needs --out")
-    merged = merge.merge(files)
-    with workspace.locked(out):
-        if [path.resolve() for path in files] != [(out / "results.json").resolve()]:
-            workspace.claim(out, {"command": "report"})
-            merge.copy_previews(files, out)
-        with schema.reading(", ".join(map(str, files))):
-            publish.publish(out, merged)
+    printing.show(report(args.runs, args.out, args.vary, args.accept_changes))
     return 0

@@ -1,79 +1,48 @@
 """Train, roll out, score and report."""
 
-from argparse import Namespace
-from contextlib import ExitStack
-from typing import Any
+from argparse import ArgumentParser, Namespace
+from typing import get_args
 
-from memops import MemopsError
+from memops import harness
 from memops.registry import registry
-from memops.storage import read_json
 
-from ..evaluation import views
-from ..experiment import jobs, preflight, request, results, teaching, workspace
-from ..experiment.experiment import Experiment
 from ..experiment.presets import ABLATIONS
-from ..experiment.progress import say
-from ..experiment.rows import parse
-from ..report import publish
-from ..training.cluster import Cluster
+from ..experiment.spec import Tracker
+from . import flags, printing
 
 
-def _failures(experiment: Experiment, swapped: bool) -> list[dict[str, Any]]:
-    failures: list[dict[str, Any]] = []
-    failures += [{"name": name, "error": " ".join(registry().faults)} for name in experiment.request.lost]
-    for row in (row for group in jobs.groups(experiment, swapped) for row in group):
-        if not (row.folder(experiment.out) / "row.json").exists():
-            path = row.folder(experiment.out) / "error.txt"
-            error = path.read_text(encoding="utf-8").partition("\n")[0] if path.exists() else "it did not finish"
-            failures.append({"name": row.label, "seed": row.seed, "error": error})
-    return failures
-
-
-def _publish(experiment: Experiment, swapped: bool) -> int:
-    """The table has every row that this folder has finished, in this command or an earlier one."""
-    out, settings, data = experiment.out, experiment.settings, experiment.data
-    paths = [*out.glob("rows/*/seed-*/row.json"), *out.glob("rows/*/seed-*/swapped/row.json")]
-    rows = sorted(map(read_json, paths), key=lambda row: (row["kind"] == "control", row["name"], row["seed"]))
-    ablations = {}
-    for name, texts in ABLATIONS.items() if not experiment.request.checkpoint else ():
-        if set(names := [parse(text, settings).name for text in texts]) <= {row["name"] for row in rows}:
-            ablations[name] = list(dict.fromkeys(names))
-    failures = _failures(experiment, swapped)
-    shown = {data.perspective: views.describe(out, data, settings.score)}
-    shared = results.protocol(settings, [data], trained=True)
-    publish.publish(out, results.assemble(shared, rows, shown, settings, ablations=ablations, failures=failures))
-    for failure in failures:
-        say(f"error: no score for '{failure['name']}': {failure['error']}")
-    return int(bool(failures or registry().faults))
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--memory",
+        type=flags.names,
+        action="extend",
+        default=[],
+        metavar="NAME[:KEY=VALUE][,…]|all",
+        help="default: gim",
+    )
+    add("--ablation", choices=list(ABLATIONS), action="append", default=[], help="one of the paper's Tables 2-4")
+    add("--vary", action="append", metavar="KEY=VALUE,VALUE…", help="one table and a curve along any setting")
+    add("--data", metavar="NAME|DIR", help="a data set, or a root in MIND's layout (default: room)")
+    add("--teacher", metavar="NAME")
+    add("--backbone", metavar="NAME")
+    add("--steps", type=int, metavar="N", help="training steps")
+    add("--seed", type=flags.seeds, default=[0], metavar="N[,N…]")
+    add("--swapped", action="store_true", help="also roll each model out with another clip's memory")
+    add("--log", choices=get_args(Tracker), action="append", help="send losses, scores and samples to a tracker")
+    add("--jobs", type=flags.positive, metavar="N", help="rows to run side by side, on cores or GPUs")
+    add("--out", type=flags.path, metavar="DIR", help="default: a folder in runs/, named for the settings")
+    flags.add_accept_changes(parser)
+    flags.add_checkpoint(parser, required=False)
+    flags.add_scoring(parser)
+    flags.add_computing(parser)
+    flags.add_preset(parser)
+    flags.add_settings(parser)
+    flags.add_plugins(parser)
 
 
 def main(args: Namespace) -> int:
-    asked = request.read(args)
-    cluster = Cluster()
-    if args.jobs > 1 and cluster.size > 1:
-        raise MemopsError("--jobs starts its own processes. Use it or torchrun, not both.")
-    if args.swapped and len(asked.data.tests["mem_test"]) < 2:
-        raise MemopsError("--swapped needs at least two test clips")
-    for fault in registry().faults:
-        say(f"error: {fault}")
-    experiment = Experiment(asked, cluster)
-    with ExitStack() as held:
-        with cluster.together():
-            if cluster.is_main:
-                held.enter_context(workspace.locked(asked.out))
-                workspace.check_unchanged(asked.out, asked.identity)
-                say(
-                    f"{asked.data.label}, {asked.data.perspective} person, preset {asked.settings.preset} → {asked.out}"
-                )
-                preflight.check(experiment)
-                workspace.claim(asked.out, asked.identity)
-                if asked.teacher:
-                    teaching.remember(asked.teacher, asked.out)
-        experiment.fill_caches()
-        if args.jobs > 1:
-            jobs.run_side_by_side(args)
-        else:
-            jobs.use_threads(asked.settings.run.threads)
-            for rows in jobs.groups(experiment, args.swapped):
-                jobs.run_group(experiment, rows)
-        return _publish(experiment, args.swapped) if cluster.is_main else 0
+    results = harness.run(**flags.options(args))
+    printing.show(results)
+    printing.show_failures(results)
+    return 1 if results.failures or registry().faults else 0

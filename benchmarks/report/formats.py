@@ -11,14 +11,23 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from . import schema
-from .tables import GAP, Cell, Table
+from .cells import Cell, Table
+from .results import TESTS, Results
 
+_WIDE, _FILE_WIDTH = 120, 200
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "−": "$-$", "–": "--", "×": r"$\times$"},
+    **{
+        "↑": r"$\uparrow$",
+        "↓": r"$\downarrow$",
+        "−": "$-$",
+        "–": "--",
+        "×": r"$\times$",
+        "†": r"$\dagger$",
+        "→": r"$\to$",
+    },
 }
 
 
@@ -26,27 +35,38 @@ def _line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
-def show(tables: Sequence[Table]) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    wide = console.width >= 120
+def _draw(tables: Sequence[Table], console: Console) -> None:
+    wide = console.width >= _WIDE
     for table in tables:
         grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         grid.add_column("", overflow="fold")
-        columns = [column for column in table.columns if wide or column != GAP]
+        gaps = {column for line in table.lines for column, cell in line.cells.items() if cell.is_gap}
+        columns = [column for column in table.columns if wide or column not in gaps]
         for column in columns:
             grid.add_column(Text(column), justify="right", overflow="fold", max_width=None if wide else 10)
         for line in table.lines:
-            cells = [
-                Text(f"{cell.text} {cell.span * (column == GAP)}".strip(), "bold" * cell.best)
-                for column, cell in zip(table.columns, table.cells(line))
-                if column in columns
-            ]
-            grid.add_row(Text(_line(line.name)), *cells, style="dim" * line.control)
-        console.print(
-            Text(f"\n{_line(table.title)}", "bold"), grid, *(Text(_line(n), "dim") for n in table.notes), sep="\n"
-        )
+            cells = [line.cells.get(column, Cell()) for column in columns]
+            grid.add_row(Text(_line(line.name)), *map(_terminal_cell, cells), style="dim" if line.control else "")
+        notes = [Text(_line(note), "dim") for note in table.notes]
+        console.print(Text(f"\n{_line(table.title)}", "bold"), grid, *notes, sep="\n")
+
+
+def _terminal_cell(cell: Cell) -> Text:
+    words = f"{cell.text} {cell.span}".strip() if cell.is_gap else cell.text
+    return Text(words, "bold" if cell.best else "")
+
+
+def show(tables: Sequence[Table]) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _FILE_WIDTH
+    _draw(tables, console)
+
+
+def text(tables: Sequence[Table]) -> str:
+    buffer = io.StringIO()
+    _draw(tables, Console(file=buffer, width=_FILE_WIDTH, highlight=False, color_system=None, force_jupyter=False))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().strip().splitlines())
 
 
 def markdown(tables: Sequence[Table]) -> str:
@@ -54,7 +74,8 @@ def markdown(tables: Sequence[Table]) -> str:
         return re.sub(r"[\\`*_\[\]|~$#!]", r"\\\g<0>", _line(text)).replace("&", "&amp;").replace("<", "&lt;")
 
     def number(cell: Cell) -> str:
-        return f"{'**' * cell.best}{plain(cell.text)}{'**' * cell.best} {cell.span}".strip()
+        mean = f"**{plain(cell.text)}**" if cell.best else plain(cell.text)
+        return f"{mean} {cell.span}".strip()
 
     lines = []
     for table in tables:
@@ -104,24 +125,15 @@ def table_csv(tables: Sequence[Table]) -> str:
     return _csv([("table", "row", "column", "mean", "low", "high", "best", "partial"), *rows])
 
 
-def clips_csv(results: schema.Results) -> str:
-    clips = [
-        (row, test, clip)
-        for row in results["rows"]
-        for test in schema.TESTS
-        for clip in schema.part(row, test).get("clips", ())
+def clips_csv(results: Results) -> str:
+    clips = [(row, test, clip) for row in results.rows for test in TESTS for clip in row.scores(test).clips]
+    keys = list(dict.fromkeys(key for _, _, clip in clips for key in clip.metrics))
+    lines: list[Sequence[object]] = [
+        ("row", "perspective", "seed", "test", "clip", "frames", *keys, "task", "uses_depth")
     ]
-    names = list(dict.fromkeys(name for _, _, clip in clips for name in clip["metrics"]))
-    rows = [
-        (
-            row["name"],
-            row["perspective"],
-            row["seed"],
-            test,
-            clip["name"],
-            clip["frames"],
-            *map(clip["metrics"].get, names),
+    for row, test, clip in clips:
+        scores = [clip.metrics.get(key) for key in keys]
+        lines.append(
+            (row.name, row.perspective, row.seed, test, clip.name, clip.frames, *scores, row.task, bool(row.uses_depth))
         )
-        for row, test, clip in clips
-    ]
-    return _csv([("row", "perspective", "seed", "test", "clip", "frames", *names), *rows])
+    return _csv(lines)

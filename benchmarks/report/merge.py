@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from memops import MemopsError
 from memops.config import differences
 from memops.storage import atomic
 
-from . import schema, tables
-from .schema import Results
+from ..experiment.provenance import changes
+from . import axis, tables
+from .results import Results, Row, preview_file, reading
 
 _LABELS = ("data", "preset")
+_SHARED_CODE = "sources"
+_OTHER_CLIPS = "The rows were tested on different clips, so each value's own report has the videos."
 
 
 def _common(a: Any, b: Any) -> Any:
@@ -23,47 +28,122 @@ def _common(a: Any, b: Any) -> Any:
 
 
 def _joined(a: Any, b: Any) -> Any:
+    """Every key of both. Where they differ, `a` wins."""
     if isinstance(a, dict) and isinstance(b, dict):
-        return {key: _joined(a[key], b[key]) if key in a and key in b else (b | a)[key] for key in a | b}
+        return b | a | {key: _joined(a[key], b[key]) for key in a.keys() & b.keys()}
     return a
 
 
-def _add_rows(merged: Results, results: Results, run: str) -> None:
-    """A row that is there already is skipped. Another of the same name and seed is told apart by its run."""
-    for row in results["rows"]:
-        namesakes = [old for old in merged["rows"] if all(old[key] == row[key] for key in ("name", "perspective"))]
-        twins = [old for old in namesakes if old["seed"] == row["seed"]]
-        if any(old["clips"] == row["clips"] or (schema.is_control(old) and "memory" not in old) for old in twins):
-            continue
-        other = any(old.get(key) != row.get(key) for old in namesakes for key in ("memory", "objectives", "teacher"))
-        merged["rows"].append(row | {"name": f"{row['name']} ({run})"} if twins or other else row)
+def _disagreements(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    a, b = ({key: value for key, value in protocol.items() if key not in _LABELS} for protocol in (a, b))
+    found = differences(_common(a, b), _common(b, a))
+    if "train" in a and "train" in b and ("sources" in a) != ("sources" in b):
+        # Shared keys say too little here: version 0.1.0 lacks the later settings, and recorded no code.
+        found.append(f"{_SHARED_CODE}.training: not recorded")
+    return found
 
 
-def merge(files: Sequence[Path]) -> Results:
-    merged: Results = {}
-    for number, path in enumerate(files):
-        results = schema.load(path)
-        with schema.reading(path):
-            list(tables.build(results))
-            if not merged:
-                merged = results
+def _check(protocol: dict[str, Any], run: Results, vary: str | None, accept_changes: bool) -> None:
+    allowed = [f"{path}{end}" for path in (axis.reaches(vary) if vary else ()) for end in ".:"]
+    found = [line for line in _disagreements(protocol, run.protocol) if not line.startswith(tuple(allowed))]
+    settings = [line for line in found if not line.startswith(f"{_SHARED_CODE}.")]
+    if settings:
+        raise MemopsError(
+            f"{run.folder}: followed another protocol than the runs before it ({'; '.join(settings)}). "
+            "To compare them along one setting, name it with --vary."
+        )
+    if found and not accept_changes:
+        edited = ", ".join(line.removeprefix(f"{_SHARED_CODE}.").partition(":")[0] for line in found)
+        raise MemopsError(
+            f"{run.folder}: was made by other code than the runs before it (its {edited}). "
+            "If that is harmless, add --accept-changes."
+        )
+
+
+def _is_same_method(old: Row, new: Row, old_run: Results, new_run: Results, accept_changes: bool) -> bool:
+    """Whether two rows of one name may stand as seeds of each other."""
+    if old.provenance is not None and new.provenance is not None:
+        return not changes(old.provenance, new.provenance, ignore_source=accept_changes)
+    # Version 0.1.0 recorded no provenance, and not which checkpoint a run began from.
+    settings = [(row.memory, row.objectives, row.teacher) for row in (old, new)]
+    teachers = [run.config.get("teacher") if row.teacher else None for row, run in ((old, old_run), (new, new_run))]
+    trained = all(run.protocol.get("train", {}).get("steps") for run in (old_run, new_run))
+    return old_run is new_run or (trained and settings[0] == settings[1] and teachers[0] == teachers[1])
+
+
+def _labels(runs: Sequence[Results]) -> list[str]:
+    names = [run.folder.resolve().name if run.folder else "" for run in runs]
+    return [name if name and names.count(name) == 1 else f"run {number}" for number, name in enumerate(names, 1)]
+
+
+def _rows(runs: Sequence[Results], rows_by_run: list[list[Row]], accept_changes: bool) -> list[Row]:
+    """A row that is there already is skipped. Another method of the same name is told apart by its run."""
+    merged: list[tuple[Row, str, Results]] = []
+    for run, label, rows in zip(runs, _labels(runs), rows_by_run):
+        for row in rows:
+            place = (row.name, row.perspective, row.task)
+            namesakes = [entry for entry in merged if (entry[1], entry[0].perspective, entry[0].task) == place]
+            twins = [old for old, _, _ in namesakes if old.seed == row.seed]
+            if any(old.clips == row.clips or (old.is_control and old.memory is None) for old in twins):
                 continue
-            old, new = ({k: v for k, v in r["protocol"].items() if k not in _LABELS} for r in (merged, results))
-            if found := differences(_common(old, new), _common(new, old)):
-                raise MemopsError(f"{path}: followed another protocol than the runs before it ({'; '.join(found)})")
-            names = [file.resolve().parent.name for file in files]
-            _add_rows(merged, results, names[number] if names.count(names[number]) == 1 else f"run {number + 1}")
-            for key in ("protocol", "views", "ablations"):
-                merged[key] = _joined(merged.get(key, {}), results.get(key, {}))
-            merged["failures"] = merged.get("failures", []) + results.get("failures", [])
-            merged.setdefault("runs", []).append({key: results.get(key) for key in ("config", "versions", "hardware")})
+            taken = {old.name for old in twins}
+            kin = [
+                old.name
+                for old, _, old_run in namesakes
+                if old.name not in taken and _is_same_method(old, row, old_run, run, accept_changes)
+            ]
+            name = kin[0] if kin else f"{row.name} ({label})" if namesakes else row.name
+            varied = row.varied and attrs.evolve(row.varied, series=row.varied.series + name.removeprefix(row.name))
+            merged.append((attrs.evolve(row, name=name, varied=varied), row.name, run))
+    return sorted((row for row, _, _ in merged), key=lambda row: row.is_control)
+
+
+def _test_hashes(run: Results) -> dict[str, Any]:
+    hashes = run.protocol.get("data_hashes", {})
+    return {side: splits.get("mem_test") for side, splits in hashes.items()}
+
+
+def merge(
+    runs: Sequence[Results], vary: str | None = None, accept_changes: bool = False, checked: bool = True
+) -> Results:
+    """The runs may differ in the setting `vary`. Unless `checked` is off, any other difference is an error."""
+    first, *later = runs
+    for run in runs:
+        with reading(run.folder):
+            list(tables.build(run))
+    if not later and vary in (None, first.vary):
+        return first
+    if len(axes := {run.vary for run in runs if run.vary} | {vary} - {None}) > 1:
+        raise MemopsError(f"these runs vary different settings ({', '.join(sorted(map(str, axes)))})")
+
+    merged = attrs.evolve(first, vary=axes.pop() if axes else None)
+    for run in later:
+        if checked:
+            _check(merged.protocol, run, merged.vary, accept_changes)
+        merged.protocol = _joined(merged.protocol, run.protocol)
+        merged.views = _joined(merged.views, run.views)
+        merged.ablations = _joined(merged.ablations, run.ablations)
+        merged.columns = merged.described_columns() | run.described_columns()
+        merged.failures = merged.failures + run.failures
+        merged.stale = [*(merged.stale or ()), *(run.stale or ())] or None
+        merged.notes = list(dict.fromkeys([*(merged.notes or ()), *(run.notes or ())])) or None
+        origin = {"config": run.config, "versions": run.versions, "hardware": run.hardware}
+        merged.runs = [*(merged.runs or ()), origin]
+    rows_by_run = axis.placed(runs, merged.vary) if merged.vary else [run.rows for run in runs]
+    merged.rows = _rows(runs, rows_by_run, accept_changes)
+    if merged.vary:
+        merged.ablations = {}
+        hashes = [_test_hashes(run) for run in runs]
+        if any(_common(hashes[0], other) != _common(other, hashes[0]) for other in hashes):
+            merged.views, merged.notes = {}, [*(merged.notes or ()), _OTHER_CLIPS]
+            merged.protocol = merged.protocol | {"data": ", ".join(dict.fromkeys(run.protocol["data"] for run in runs))}
     return merged
 
 
-def copy_previews(files: Sequence[Path], out: Path) -> None:
+def copy_previews(runs: Sequence[Results], out: Path) -> None:
     """Their names come from their content, so those of different runs cannot clash."""
-    for folder in (path.parent for path in files):
-        for path in folder.glob("previews/[!.]*.mp4"):
-            if schema.inside(folder, f"previews/{path.name}") and not (out / "previews" / path.name).exists():
+    for folder in (run.folder for run in runs if run.folder):
+        for path in folder.glob("previews/[!.]*"):
+            if preview_file(folder, f"previews/{path.name}") and not (out / "previews" / path.name).exists():
                 with atomic(out / "previews" / path.name) as draft:
                     shutil.copyfile(path, draft)

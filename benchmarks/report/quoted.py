@@ -1,7 +1,7 @@
 """Figures quoted from the GIM-World paper (arXiv 2606.02436, Table 1). memops measured none of them."""
 
+from .cells import Cell, Line, Table
 from .stats import Interval
-from .tables import Cell, Line, Table
 
 _COLUMNS = {"MSE ↓": 4, "PSNR ↑": 2, "SSIM ↑": 4, "LPIPS ↓": 4, "RPE trans. ↓": 4, "RPE rot. ↓": 4, "Reproj. ↑": 2}
 _TABLE_1 = {

@@ -1,4 +1,4 @@
-"""Results as tables, before they are written in any format."""
+"""Results as tables."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -6,165 +6,216 @@ from statistics import fmean
 import attrs
 import numpy as np
 
-from . import schema
-from .schema import Results, Row, is_control, part
+from ..datasets.base import MEMORY_TEST
+from ..evaluation.metrics.base import Column
+from .cells import Cell, Line, Table
+from .grouping import DEPTH_MARK, Groups, Section, sections
+from .results import PERSPECTIVES, TESTS, Results, Row
 from .stats import FEWEST_CLIPS, Bootstrap, Interval
 
 _ABLATIONS = {"geometry": "Geometry loss", "pruning": "Pruning", "compact": "Compact attention"}
-GAP = "PSNR − best"
+_COSTS = {
+    "Tokens": ("tokens", 1, 0),
+    "Extra parameters": ("parameters", 1, 0),
+    "State (kB)": ("state_bytes", 1e-3, 0),
+    "Training (s)": ("train_seconds", 1, 0),
+    "Chunk (ms)": ("chunk_seconds", 1e3, 1),
+    "Memory / backbone (%)": ("memory_over_backbone", 100, 1),
+}
+"""Each column's field of `Cost`, its factor and its digits."""
+DEPTH_NOTE = f"{DEPTH_MARK} Given true depth, which is more than the others get."
+TASK_SCORES = ("task_psnr", "psnr")
+"""What stands for a task in the overview: the first of these that it has."""
 
 
-@attrs.frozen
-class Cell:
-    """`partial` is for a mean over only some of the clips, which can never be the best."""
-
-    value: Interval | None = None
-    digits: int = 0
-    best: bool = False
-    partial: bool = False
-
-    @property
-    def text(self) -> str:
-        return "–" if self.value is None else f"{self.value.mean:.{self.digits}f}" + "*" * self.partial
-
-    @property
-    def span(self) -> str:
-        if self.value is None or self.value.low is None:
-            return ""
-        return f"[{self.value.low:.{self.digits}f}, {self.value.high:.{self.digits}f}]"
+def depth_notes(groups: Groups) -> list[str]:
+    return [DEPTH_NOTE] if any(rows[0].uses_depth for rows in groups.values()) else []
 
 
-@attrs.frozen
-class Line:
-    name: str
-    cells: dict[str, Cell]
-    control: bool = False
+class Comparison:
+    """One score of several rows in one test, resampled on the same clips."""
+
+    def __init__(self, groups: Groups, test: str, key: str, column: Column) -> None:
+        self.column = column
+        self.values = {name: self._values(rows, test, key) for name, rows in groups.items()}
+        most = max(values.shape[1] for values in self.values.values())
+        full = {name: values for name, values in self.values.items() if values.shape[1] == most}
+        # A clip that no row has a score for, such as one without task pixels, makes no row partial.
+        scored = np.any([~np.isnan(values).all(0) for values in full.values()], 0)
+        kept = {name: values[:, scored] for name, values in full.items() if scored.any()}
+        self.complete = {name: values for name, values in kept.items() if not np.isnan(values).any()}
+        self.bootstrap = Bootstrap(self.complete)
+        self.rivals = [name for name in self.complete if not groups[name][0].is_control]
+
+    @staticmethod
+    def _values(rows: list[Row], test: str, key: str) -> np.ndarray:
+        """[seeds, clips], with NaN for null."""
+        seeds = [sorted(row.scores(test).clips, key=lambda clip: clip.name) for row in rows]
+        return np.array([[clip.metrics.get(key) for clip in clips] for clips in seeds], dtype=np.float64)
+
+    def best(self, names: list[str]) -> str:
+        return (max if self.column.higher else min)(names, key=lambda name: self.complete[name].mean())
+
+    def cells(self) -> dict[str, Cell]:
+        winner, digits = self.bootstrap.winner(self.rivals, self.column.higher), self.column.digits
+        cells = {}
+        for name, values in self.values.items():
+            if name in self.complete:
+                cells[name] = Cell(self.bootstrap.interval(name), digits, best=name == winner)
+            elif not np.isnan(values).all():
+                cells[name] = Cell(Interval(float(np.nanmean(values))), digits, partial=True)
+        return cells
+
+    def gaps(self) -> dict[str, Cell]:
+        """Each row's paired difference from the best memory."""
+        if not self.rivals:
+            return {}
+        top = self.best(self.rivals)
+        others = [name for name in self.complete if name != top]
+        return {name: Cell(self.bootstrap.interval(name, top), self.column.digits, is_gap=True) for name in others}
 
 
-@attrs.frozen
-class Table:
-    title: str
-    lines: list[Line]
-    notes: list[str]
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for line in self.lines for column in line.cells))
-
-    def cells(self, line: Line) -> list[Cell]:
-        return [line.cells.get(column, Cell()) for column in self.columns]
+def _heading(column: Column, row: Row) -> str:
+    estimator = f" ({getattr(row, column.estimator)})" if column.estimator else ""
+    return f"{column.title}{estimator} {'↑' if column.higher else '↓'}"
 
 
-def _scores(rows: list[Row], test: str, name: str) -> np.ndarray:
-    """[seeds, clips], with NaN for null."""
-    clips = [sorted(part(row, test)["clips"], key=lambda clip: clip["name"]) for row in rows]
-    return np.array([[clip["metrics"].get(name) for clip in seed] for seed in clips], dtype=np.float64)
-
-
-def _column(groups: dict[str, list[Row]], test: str, name: str, metric: schema.Metric) -> dict[str, dict[str, Cell]]:
-    """The cells of a metric by row, under its title; and for PSNR, each row's paired gap to the best."""
-    scores = {key: _scores(rows, test, name) for key, rows in groups.items()}
-    most = max(values.shape[1] for values in scores.values())
-    whole = {key: values for key, values in scores.items() if values.shape[1] == most and not np.isnan(values).any()}
-    stats, rivals = Bootstrap(whole), [key for key in whole if not is_control(groups[key][0])]
-    best = stats.winner(rivals, metric.higher)
-    cells = {
-        key: Cell(stats.interval(key), metric.digits, key == best)
-        if key in whole
-        else Cell(Interval(float(np.nanmean(values))), metric.digits, partial=True)
-        for key, values in scores.items()
-        if not np.isnan(values).all()
-    }
-    first = next(iter(groups.values()))[0]
-    title = metric.title + (f" ({first.get(metric.estimator)})" if metric.estimator else "")
-    columns = {f"{title} {'↑' if metric.higher else '↓'}": cells} if cells else {}
-    if name == "psnr" and rivals and len(groups) > 1:
-        top = max(rivals, key=lambda key: whole[key].mean())
-        columns[GAP] = {key: Cell(stats.interval(key, top), 2) for key in whole if key != top}
-    return columns
-
-
-def _notes(groups: dict[str, list[Row]], test: str, lines: list[Line]) -> list[str]:
-    parts = {name: [part(row, test) for row in rows] for name, rows in groups.items()}
-    clips = max(len(seeds[0]["clips"]) for seeds in parts.values())
-    notes = [
-        f"{clips} clips. Brackets are 95% bootstrap intervals over clips and seeds. Bold marks a memory whose "
-        "paired interval against every other memory excludes zero."
-        if clips >= FEWEST_CLIPS
-        else f"{clips} clips are too few for intervals, so nothing is bold."
-    ]
-    if several := [f"{name} ({len(seeds)})" for name, seeds in parts.items() if len(seeds) > 1]:
+def _statistics_notes(groups: Groups, test: str, lines: list[Line]) -> list[str]:
+    clips = max(len(rows[0].scores(test).clips) for rows in groups.values())
+    if clips >= FEWEST_CLIPS:
+        notes = [
+            f"{clips} clips. Brackets are 95% bootstrap intervals over clips and seeds. Bold marks a memory whose "
+            "paired interval against every other memory excludes zero."
+        ]
+    else:
+        notes = [f"{clips} clips are too few for intervals, so nothing is bold."]
+    if several := [f"{name} ({len(rows)})" for name, rows in groups.items() if len(rows) > 1]:
         notes.append(f"Rows of more than one seed: {', '.join(several)}.")
     if any(cell.partial for line in lines for cell in line.cells.values()):
         notes.append("* Over only some of the clips.")
-    stills = {
-        name: sum(clip.get("still", 0) for seed in seeds for clip in seed["clips"]) for name, seeds in parts.items()
-    }
-    if flagged := [f"{name} ({count})" for name, count in stills.items() if count]:
-        notes.append(f"Videos that never move, and so get no mirror or reprojection score: {', '.join(flagged)}.")
-    reasons = {key: why for seeds in parts.values() for key, why in seeds[0].get("missing", {}).items()}
-    for key, why in reasons.items():
-        if (metric := schema.metric(key)) and all(seeds[0]["metrics"].get(key) is None for seeds in parts.values()):
-            notes.append(f"No {metric.title}: {why}")
+    revisits = sorted({f"{row.revisit:4.0%}" for rows in groups.values() for row in rows if row.revisit is not None})
+    if revisits and test == MEMORY_TEST:
+        share = " to ".join(dict.fromkeys([revisits[0].strip(), revisits[-1].strip()]))
+        notes.append(f"{share} of the generated frames revisit a place that the context showed.")
     return notes
 
 
-def scores(title: str, groups: dict[str, list[Row]], test: str = "mem_test") -> Table:
-    first = part(next(iter(groups.values()))[0], test)
-    names = {name for rows in groups.values() for name in part(rows[0], test)["metrics"]}
+def _gap_notes(groups: Groups, test: str, columns: dict[str, Column]) -> list[str]:
+    """Why some scores are not there."""
+    notes = []
+    stills = {name: sum(clip.still for row in rows for clip in row.scores(test).clips) for name, rows in groups.items()}
+    if flagged := [f"{name} ({count})" for name, count in stills.items() if count]:
+        notes.append(f"Videos that never move, and so get no mirror or reprojection score: {', '.join(flagged)}.")
+    firsts = [rows[0].scores(test) for rows in groups.values()]
+    reasons = {key: reason for scores in firsts for key, reason in scores.missing.items()}
+    for key, reason in reasons.items():
+        if key in columns and all(scores.metrics.get(key) is None for scores in firsts):
+            notes.append(f"No {columns[key].title}: {reason}")
+    return notes
+
+
+def scores(title: str, section: Section, groups: Groups, test: str = MEMORY_TEST) -> Table:
+    first = next(iter(groups.values()))[0]
     columns: dict[str, dict[str, Cell]] = {}
-    floor = {}
-    for name in [*(name for name in schema.METRICS if name in names), *sorted(names - schema.METRICS.keys())]:
-        if metric := schema.metric(name):
-            columns |= (found := _column(groups, test, name, metric))
-            if found and (value := first.get("floor", {}).get(name)) is not None:
-                floor[next(iter(found))] = Cell(Interval(value), metric.digits)
+    floor, column_notes = {}, []
+    for key, column in section.columns.items():
+        comparison = Comparison(groups, test, key, column)
+        if not (cells := comparison.cells()):
+            continue
+        heading = _heading(column, first)
+        heading = f"{heading} ({key})" if heading in columns else heading
+        columns[heading] = cells
+        if key == section.headline and (gaps := comparison.gaps()):
+            columns[f"{column.title} − best"] = gaps
+        if (value := first.scores(test).floor.get(key)) is not None:
+            floor[heading] = Cell(Interval(value), column.digits)
+        if column.note:
+            column_notes.append(column.note)
     lines = [
-        Line(name, {column: cells.get(name, Cell()) for column, cells in columns.items()}, is_control(rows[0]))
+        Line(name, {heading: cells.get(name, Cell()) for heading, cells in columns.items()}, rows[0].is_control)
         for name, rows in groups.items()
     ]
-    notes = _notes(groups, test, lines)
-    return Table(title, lines + [Line("true video (the estimator's floor)", floor, True)] * bool(floor), notes)
+    notes = [*(section.results.notes or ()), *_statistics_notes(groups, test, lines), *depth_notes(groups)]
+    notes += column_notes + _gap_notes(groups, test, section.columns)
+    if floor:
+        lines.append(Line("true video (the estimator's floor)", floor, control=True))
+    return Table(title, lines, notes)
 
 
-def costs(title: str, groups: dict[str, list[Row]]) -> Table:
-    columns = {
-        "Tokens": ("tokens", 1, 0),
-        "Extra parameters": ("parameters", 1, 0),
-        "State (kB)": ("state_bytes", 1e-3, 0),
-        "Training (s)": ("train_seconds", 1, 0),
-        "Chunk (ms)": ("chunk_seconds", 1e3, 1),
-        "Memory / backbone (%)": ("memory_over_backbone", 100, 1),
-    }
-    lines = [
-        Line(
-            name,
-            {
-                column: Cell(Interval(scale * fmean(row["cost"][key] for row in rows)), digits)
-                for column, (key, scale, digits) in columns.items()
-            },
-        )
-        for name, rows in groups.items()
-    ]
-    notes = [f"{name} was taught by {rows[0]['teacher']}." for name, rows in groups.items() if rows[0].get("teacher")]
-    return Table(title, lines, ["The state is measured at the end of a clip. Times are wall-clock.", *notes])
+def costs(title: str, groups: Groups) -> Table:
+    lines = []
+    for name, rows in groups.items():
+        cells = {
+            heading: Cell(Interval(factor * fmean(getattr(row.cost, field) for row in rows)), digits)
+            for heading, (field, factor, digits) in _COSTS.items()
+        }
+        lines.append(Line(name, cells))
+    notes = ["The state is measured at the end of a clip. Times are wall-clock.", *depth_notes(groups)]
+    notes += [f"{name} was taught by {rows[0].teacher}." for name, rows in groups.items() if rows[0].teacher]
+    return Table(title, lines, notes)
 
 
-def main_groups(results: Results, perspective: str, test: str = "mem_test") -> dict[str, list[Row]]:
-    """Without the variants that have an ablation's table."""
-    variants = {name for names in results.get("ablations", {}).values() for name in names[1:]}
-    return {name: rows for name, rows in schema.by_name(results, perspective, test).items() if name not in variants}
+def across_tasks(tasks: list[Section], keys: tuple[str, ...]) -> dict[str, dict[str, Cell]]:
+    """By row and task, the first of `keys` that the task has."""
+    table: dict[str, dict[str, Cell]] = {}
+    for section in tasks:
+        groups = section.main_groups()
+        comparisons = (Comparison(groups, MEMORY_TEST, k, section.columns[k]) for k in keys if k in section.columns)
+        cells = next(filter(None, (comparison.cells() for comparison in comparisons)), {}) if groups else {}
+        for name, cell in cells.items():
+            table.setdefault(name, {})[str(section.task)] = cell
+    return table
+
+
+def task_sections(results: Results, perspective: str) -> list[Section]:
+    """Empty unless there are several tasks."""
+    tasks = [section for section in sections(results) if section.perspective == perspective and section.task]
+    return tasks if len(tasks) > 1 else []
+
+
+def _overviews(results: Results, perspective: str) -> Iterator[Table]:
+    if not (tasks := task_sections(results, perspective)):
+        return
+    groups, headline = tasks[0].main_groups(), tasks[0].headline or ""
+    measures = {tasks[0].columns[headline].title: (headline,)} if headline else {}
+    if TASK_SCORES[0] in tasks[0].columns:
+        measures["PSNR of each task's pixels"] = TASK_SCORES
+    for measure, keys in measures.items():
+        lines = []
+        for name, cells in across_tasks(tasks, keys).items():
+            means = [cell.value.mean for cell in cells.values() if cell.value]
+            average = Cell(Interval(fmean(means)), next(iter(cells.values())).digits, partial=len(means) < len(tasks))
+            lines.append(Line(name, cells | {"mean": average}, name in groups and groups[name][0].is_control))
+        where = f"{results.protocol.get('data')}, {PERSPECTIVES[perspective]}"
+        yield Table(f"{measure} by task: {where}", lines, [*(results.notes or ()), *depth_notes(groups)])
+
+
+def _of_section(section: Section) -> Iterator[Table]:
+    for test, title in TESTS.items():
+        if groups := section.main_groups(test):
+            yield scores(f"{title}: {section.title}", section, groups, test)
+    everything = section.groups()
+    for key, names in section.results.ablations.items():
+        if set(names) <= everything.keys():
+            variants = {name: everything[name] for name in names}
+            yield scores(f"{_ABLATIONS.get(key, key)}: {section.title}", section, variants)
+
+
+def _absences(results: Results) -> list[str]:
+    notes = [f"{row.name} has no score: {row.error}" for row in results.failures]
+    return notes + [f"{row.name} has left the tables: {row.error}" for row in results.stale or ()]
 
 
 def build(results: Results) -> Iterator[Table]:
-    for perspective, side in schema.PERSPECTIVES.items():
-        where = f"{results['protocol'].get('data', 'unnamed data')}, {side}"
-        for test, title in schema.TESTS.items():
-            if groups := main_groups(results, perspective, test):
-                yield scores(f"{title}: {where}", groups, test)
-        everything = schema.by_name(results, perspective)
-        for key, names in results.get("ablations", {}).items():
-            if set(names) <= everything.keys():
-                yield scores(f"{_ABLATIONS.get(key, key)}: {where}", {name: everything[name] for name in names})
-        if priced := {name: rows for name, rows in everything.items() if "cost" in rows[0]}:
-            yield costs(f"Cost: {where}", priced)
+    """The first table's notes say which rows are absent, so that no copy of the tables hides that."""
+    built: list[Table] = []
+    for perspective in PERSPECTIVES:
+        own = [section for section in sections(results) if section.perspective == perspective]
+        built += _overviews(results, perspective)
+        built += [table for section in own for table in _of_section(section)]
+        if own and (priced := {name: rows for name, rows in own[0].groups().items() if rows[0].cost}):
+            built.append(costs(f"Cost: {attrs.evolve(own[0], task=None).title}", priced))
+    if absences := _absences(results):
+        first = built[0] if built else Table("No row has a score", [], [])
+        built[:1] = [attrs.evolve(first, notes=absences + first.notes)]
+    return iter(built)

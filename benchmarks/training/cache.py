@@ -1,151 +1,114 @@
-"""Latents, teacher features and text embeddings: computed once, keyed on content and settings, memory-mapped."""
+"""Latents, depth, teacher features and text embeddings: computed once, and keyed on content and provenance."""
 
-import functools
-import hashlib
-import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
-from typing import Any
 
 import attrs
-import numpy as np
 import torch
 from torch import Tensor
 
-from memops import Backbone, Codec, MemopsError, Teacher
-from memops.config import unstructure
-from memops.registry import registry
-from memops.storage import atomic
+from memops import Backbone, Codec, Estimator, MemopsError, Teacher
 
-from ..datasets.clip import Clip, file_digest, fingerprint, first_frames, latent_count
+from ..datasets import visibility
+from ..datasets.clip import Clip, fingerprint, first_frames, latent_count
 from ..datasets.video import groups
+from ..experiment.provenance import Part
+from .arrays import Array, stored_shape
+from .depth import estimated_depth
 
 DEFAULT_CAPTION = "A video rendered in Unreal Engine."
 """The GIM-World release's, for clips that have none."""
-
-
-@functools.lru_cache(maxsize=128)  # each holds a file open
-def _mapped(path: Path) -> np.ndarray:
-    return np.load(path, mmap_mode="r", allow_pickle=False)
-
-
-@attrs.frozen
-class Array:
-    """A float16 array on disk."""
-
-    path: Path
-    shape: tuple[int, ...]
-
-    @property
-    def missing_bytes(self) -> int:
-        return 0 if self.path.exists() else 2 * math.prod(self.shape)
-
-    def fill(self, rows: Callable[[], Iterable[Tensor]]) -> "Array":
-        """Write the rows one at a time, unless the file is there."""
-        if not self.path.exists():
-            with atomic(self.path) as draft, draft.open("wb") as file:
-                header = {"descr": "<f2", "fortran_order": False, "shape": self.shape}
-                np.lib.format.write_array_header_1_0(file, header)
-                for _, row in zip(range(self.shape[0]), rows(), strict=True):
-                    file.write(row.half().cpu().numpy().tobytes())
-        return self
-
-    def __getitem__(self, index: slice) -> Tensor:
-        return torch.from_numpy(_mapped(self.path)[index].astype(np.float32))
-
-
-def weights_identity(source: str | None) -> object:
-    """A hub id as it is. A folder by samples of its files, since hashing many gigabytes takes minutes."""
-    if source is None or not Path(source).is_dir():
-        return source
-    paths = sorted(chain(*(Path(source).rglob(f"*.{kind}") for kind in ("json", "safetensors"))))
-    return fingerprint([(path.name, _sample(path, path.stat().st_mtime_ns)) for path in paths])
-
-
-@functools.cache
-def _sample(path: Path, _modified: int) -> str:
-    size, digest = path.stat().st_size, hashlib.sha256()
-    with path.open("rb") as file:
-        for start in range(0, size, max(size // 256, 2**16)):
-            file.seek(start)
-            digest.update(file.read(2**16))
-    return f"{size} {digest.hexdigest()}"
-
-
-def plugin_source(cls: type) -> str | None:
-    """A hash of the file that defines a plugin's component, so that an edit to it is noticed. None for a built-in."""
-    entries = (entry for kind in registry().entries.values() for entry in kind.values())
-    outside = any(entry.target is cls and entry.origin != "built-in" for entry in entries)
-    return file_digest(Path(path)) if outside and (path := inspect.getsourcefile(cls)) else None
-
-
-def _identity(component: Codec | Teacher) -> object:
-    settings = unstructure(component.config)
-    source = getattr(component, "base", None) or settings.get("model")
-    name = type(component).__qualname__ + (plugin_source(type(component)) or "")
-    return name, settings, component.size, weights_identity(source)
+_TEACHER_PIXELS, _TEACHER_FRAMES = 2**21, 64
+"""The most that a teacher is shown at once."""
+_FARTHEST_DEPTH = 6e4
+"""float16 holds no more."""
 
 
 @attrs.frozen
 class Cache:
+    """`data_source` is the digest of the code that makes the clips' pixels."""
+
     folder: Path
     codec: Codec
+    codec_part: Part
+    data_source: str | None
 
-    def _array(self, kind: str, key: object, *shape: int) -> Array:
-        return Array(self.folder / kind / f"{fingerprint(key, shape)}.npy", shape)
+    def _path(self, kind: str, *key: object) -> Path:
+        # Pretrained parts run in half precision on a GPU, so the kind of device is in every key.
+        return self.folder / kind / f"{fingerprint(key, self.codec.device.type)}.npy"
+
+    def _array(self, kind: str, key: object, shape: tuple[int, ...]) -> Array:
+        return Array(self._path(kind, key, self.data_source, shape), shape)
 
     def latent_array(self, clip: Clip, frames: int) -> Array:
-        count = latent_count(frames, self.codec.stride)
-        return self._array("latents", (clip.footage.digest, _identity(self.codec)), count, *self.codec.latent_shape)
+        shape = (latent_count(frames, self.codec.stride), *self.codec.latent_shape)
+        return self._array("latents", (clip.footage.digest, self.codec_part.key, self.codec.size), shape)
 
     def latents(self, clip: Clip, frames: int) -> Array:
         """The latents of the clip's first `frames` frames. No later frame is read."""
         return self.latent_array(clip, frames).fill(lambda: self.codec.encode(clip.pixels(self.codec.size, 0, frames)))
 
-    def feature_array(self, clip: Clip, teacher: Teacher) -> Array:
-        key, count = ((clip.digest, self.codec.stride, _identity(teacher)), latent_count(len(clip), self.codec.stride))
-        return self._array("features", key, count, *teacher.grid, teacher.width)
+    def depth(self, clip: Clip, frames: int, origin: Part, estimator: Estimator | None) -> Array:
+        """[latents, h, w] for the first `frames` frames: the clip's own, or else the `estimator`'s."""
+        count, size = latent_count(frames, self.codec.stride), self.codec.latent_shape[1:]
+        chosen = first_frames(count, self.codec.stride)
 
-    def features(self, clip: Clip, teacher: Teacher) -> Array:
+        def rows() -> Tensor:
+            if estimator is not None:
+                return estimated_depth(estimator, clip, chosen, size).clamp_max(_FARTHEST_DEPTH)
+            known = visibility.depth_maps(clip, frames, size)
+            assert known is not None
+            return known[chosen].clamp_max(_FARTHEST_DEPTH)
+
+        return self._array("depth", (clip.digest, origin.key, self.codec.stride), (count, *size)).fill(rows)
+
+    def feature_array(self, clip: Clip, teacher: Teacher, part: Part) -> Array:
+        shape = (latent_count(len(clip), self.codec.stride), *teacher.grid, teacher.width)
+        return self._array("features", (clip.digest, self.codec.stride, part.key, teacher.size), shape)
+
+    def features(self, clip: Clip, teacher: Teacher, part: Part) -> Array:
         """The teacher's features of each latent's first frame."""
-        array = self.feature_array(clip, teacher)
-        wanted = set(first_frames(array.shape[0], self.codec.stride).tolist())
+        array = self.feature_array(clip, teacher, part)
+        return array.fill(lambda: self._taught(clip, teacher, array.shape))
+
+    @torch.no_grad()
+    def _taught(self, clip: Clip, teacher: Teacher, shape: tuple[int, ...]) -> Iterator[Tensor]:
         device = self.codec.device
+        wanted = set(first_frames(shape[0], self.codec.stride).tolist())
+        depths = clip.footage.depth()
+        frames = enumerate(zip(clip.pixels(teacher.size), repeat(None) if depths is None else depths))
+        chosen = ((number, *frame) for number, frame in frames if number in wanted)
+        batch = min(max(_TEACHER_PIXELS // math.prod(teacher.size), 1), _TEACHER_FRAMES)
+        for group in groups(chosen, batch):
+            numbers, pixels, depth = zip(*group)
+            images = torch.stack(pixels).to(device).permute(0, 3, 1, 2)[None] / 255
+            known = None if depths is None else _at_size(torch.stack(depth), teacher.size)[None].to(device)
+            features = teacher.to(device)(images, clip.cameras.take(list(numbers)), known)
+            expected = (1, len(group), *shape[1:])
+            if features.shape != expected or not features.half().isfinite().all():
+                raise MemopsError(
+                    f"teacher {type(teacher).__name__} returned {list(features.shape)} for clip '{clip.name}': "
+                    f"it must return finite {list(expected)}, as its grid and width say"
+                )
+            yield from features[0]
 
-        @torch.no_grad()
-        def rows() -> Iterator[Tensor]:
-            depths = clip.footage.depth()
-            either: Iterable[Any] = depths or repeat(None)
-            frames = enumerate(zip(clip.pixels(teacher.size), either))
-            chosen = ((i, *frame) for i, frame in frames if i in wanted)
-            for group in groups(chosen, min(max(2**21 // math.prod(teacher.size), 1), 64)):
-                index, pixels, depth = zip(*group)
-                images = torch.stack(pixels).to(device).permute(0, 3, 1, 2)[None] / 255
-                known = torch.stack(depth)[None].to(device) if depths else None
-                features = teacher.to(device)(images, clip.cameras.take(list(index)), known)
-                if features.shape != (1, len(group), *array.shape[1:]) or not features.half().isfinite().all():
-                    raise MemopsError(
-                        f"teacher {type(teacher).__name__} returned {list(features.shape)} for clip '{clip.name}': "
-                        f"it must return finite {[1, len(group), *array.shape[1:]]}, as its grid and width say"
-                    )
-                yield from features[0]
-
-        return array.fill(rows)
-
-    def texts(self, clips: Sequence[Clip], backbone: Backbone) -> list[Array] | None:
+    def texts(self, clips: Sequence[Clip], backbone: Backbone, part: Part) -> list[Array] | None:
         """Each clip's caption embedding, or None if the backbone reads no text."""
         if backbone.encode_text([]) is None:
             return None
         captions = [clip.caption or DEFAULT_CAPTION for clip in clips]
-        key = (
-            type(backbone).__qualname__,
-            weights_identity(backbone.base),
-            getattr(backbone.config, "text_tokens", None),
-        )
-        paths = {caption: self._array("text", (key, caption)).path for caption in captions}
-        new = [caption for caption, path in paths.items() if not path.exists()]
+        paths = {caption: self._path("text", part.key, caption) for caption in captions}
+        shapes = {caption: stored_shape(path) for caption, path in paths.items()}
+        new = [caption for caption, shape in shapes.items() if shape is None]
         for caption, embedding in zip(new, backbone.encode_text(new) or ()):
-            Array(paths[caption], tuple(embedding.shape)).fill(embedding.unbind)
-        return [Array(paths[caption], _mapped(paths[caption]).shape) for caption in captions]
+            shapes[caption] = Array(paths[caption], tuple(embedding.shape)).fill(embedding.unbind).shape
+        return [Array(paths[caption], shapes[caption] or ()) for caption in captions]
+
+
+def _at_size(depth: Tensor, size: tuple[int, int]) -> Tensor:
+    """Depth [T, h, w] at `size`, without blending across edges."""
+    if depth.shape[1:] == size:
+        return depth
+    return torch.nn.functional.interpolate(depth[None].float(), size, mode="nearest-exact")[0]

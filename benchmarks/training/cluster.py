@@ -2,8 +2,9 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,27 +19,54 @@ from memops.learner import Learner
 from .config import TrainConfig
 
 T = TypeVar("T")
+_LONGEST_WAIT = timedelta(hours=12)
+"""A process may wait while another rolls out a long clip."""
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device of that name if it works, or by default the best that the machine has."""
+    if name is None:
+        return torch.device(
+            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        )
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:  # torch raises another type for each kind of device
+        raise MemopsError(f"--device {name} cannot be used ({one_line(error)[:120]}). Try cpu, cuda or mps.") from None
+    return device
 
 
 class Cluster:
     """The processes that `torchrun` or `accelerate launch` started, or just this one."""
 
-    def __init__(self, gpu: int | None = None) -> None:
-        """A process on its own may choose its `gpu`, counted round the machine's."""
-        from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-
-        cuda = torch.cuda.is_available()
-        handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # a process may wait while another rolls out a long clip
-            handlers.append(InitProcessGroupKwargs(backend="nccl" if cuda else "gloo", timeout=timedelta(hours=12)))
-        self.accelerator = Accelerator(cpu=not cuda, kwargs_handlers=handlers)
-        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
-        self.device = self.accelerator.device if cuda else torch.device("cpu")
+    def __init__(self, device: str | None = None, worker: int | None = None) -> None:
+        """Unless `device` names one, a `worker` takes the GPU of its number, counted round the machine's."""
+        self.device = choose_device(device)
+        self.rank, self.size = 0, int(os.environ.get("WORLD_SIZE", 1))
         self.in_step = False
         """Whether the latest failure reached every process, so that they can go on to other work."""
-        if cuda and gpu is not None:
-            self.device = torch.device("cuda", gpu % torch.cuda.device_count())
+        on_cuda = self.device.type == "cuda"
+        if self.size > 1:
+            self.rank = self.accelerator.process_index
+            self.device = self.accelerator.device if on_cuda else self.device
+        elif on_cuda:
+            if self.device.index is None:
+                self.device = torch.device("cuda", (worker or 0) % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
+
+    @functools.cached_property
+    def accelerator(self) -> Any:
+        """Only several processes need it. It is one for the whole process, which a host's own may have claimed."""
+        from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+
+        on_cuda = self.device.type == "cuda"
+        backend = "nccl" if on_cuda and torch.distributed.is_nccl_available() else "gloo"
+        handlers = [
+            DistributedDataParallelKwargs(find_unused_parameters=True),
+            InitProcessGroupKwargs(backend=backend, timeout=_LONGEST_WAIT),
+        ]
+        return Accelerator(cpu=not on_cuda, kwargs_handlers=handlers)
 
     @property
     def is_main(self) -> bool:
@@ -67,6 +95,8 @@ class Cluster:
         try:
             yield
         except Exception as error:
+            if self.size > 1:  # the others may take hours to get here
+                print(f"error in process {self.rank}: {one_line(error)}", file=sys.stderr, flush=True)
             self.gather(one_line(error))
             self.in_step = True
             raise
@@ -78,9 +108,11 @@ class Cluster:
         """The module to call. Build optimisers after this, since sharding replaces the parameters."""
         blocks = learner.model.backbone.repeated_blocks()
         if config.recompute:
-            for block in (*blocks, *getattr(learner.model.memory, "blocks", ())):
+            for block in (*blocks, *learner.model.memory.repeated_blocks()):
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        if self.size == 1 or config.parallel == "ddp":
+        if self.size == 1:
+            return learner.to(self.device)
+        if config.parallel == "ddp":
             self.accelerator.free_memory()  # or it would keep every earlier row's model alive
             return self.accelerator.prepare_model(learner.to(self.device), device_placement=False)
 
@@ -96,18 +128,23 @@ class Cluster:
         return learner
 
 
-def whole(tensor: Tensor) -> Tensor:
+def unsharded(tensor: Tensor) -> Tensor:
     """A sharded tensor in full. Every process must call this."""
     return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor
 
 
-def like(parameter: Any, tensor: Tensor) -> Tensor:
+def placed_like(parameter: Any, tensor: Tensor) -> Tensor:
     """A whole tensor, placed and sharded as `parameter` is."""
     if not hasattr(parameter, "full_tensor"):
         return tensor.to(parameter.device, copy=True)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor.to(parameter.device), parameter.device_mesh, parameter.placements)
+
+
+def autocast(device: torch.device, bfloat16: bool) -> AbstractContextManager[Any]:
+    """bfloat16 on a CUDA GPU. Other devices stay in float32."""
+    return torch.autocast("cuda", torch.bfloat16) if bfloat16 and device.type == "cuda" else nullcontext()
 
 
 @contextmanager
@@ -121,5 +158,5 @@ def inference(model: WorldModel, device: torch.device, bfloat16: bool, compiled:
                 layer.to(torch.bfloat16)
         if compiled and block._compiled_call_impl is None:  # one compilation serves all of the blocks
             block.compile()
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=half):
+    with torch.no_grad(), autocast(device, bfloat16):
         yield

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from memops import MemopsError
 from memops.storage import read_tensors, write_tensors
 
-from .cluster import Cluster, like, whole
+from ..experiment.damage import read_or_discard
+from .cluster import Cluster, placed_like, unsharded
 
 
 def _changing(learner: nn.Module) -> dict[str, Tensor]:
@@ -22,17 +23,22 @@ def save(
 ) -> None:
     tensors = {}
     for name, parameter in _changing(learner).items():
-        tensors[name] = whole(parameter.detach())
+        tensors[name] = unsharded(parameter.detach())
         for optimiser in optimisers:  # by name: a parameter that was never used has no state
-            tensors |= {f"{name}/{key}": whole(value) for key, value in optimiser.state.get(parameter, {}).items()}
+            tensors |= {f"{name}/{key}": unsharded(value) for key, value in optimiser.state.get(parameter, {}).items()}
     with cluster.together():
         if cluster.is_main:
             write_tensors(path, tensors, notes)
 
 
 @torch.no_grad()
-def load(path: Path, learner: nn.Module, optimisers: Sequence[torch.optim.Optimizer]) -> Any:
-    """Restore the weights and optimisers, and return the notes."""
+def resume(path: Path, learner: nn.Module, optimisers: Sequence[torch.optim.Optimizer], cluster: Cluster) -> Any:
+    """Restore the weights and optimisers, and return the notes. Without a whole snapshot, the notes are empty."""
+    with cluster.together():
+        if cluster.is_main:
+            read_or_discard(path, read_tensors)
+    if not path.exists():
+        return {}
     tensors, notes = read_tensors(path)
     parameters = _changing(learner)
     if {k: v.shape for k, v in tensors.items() if "/" not in k} != {k: v.shape for k, v in parameters.items()}:
@@ -42,11 +48,11 @@ def load(path: Path, learner: nn.Module, optimisers: Sequence[torch.optim.Optimi
         name, _, key = full_name.partition("/")
         parameter = parameters[name]
         if not key:
-            parameter.copy_(like(parameter, tensor))
+            parameter.copy_(placed_like(parameter, tensor))
         elif key == "step":  # only the fused AdamW counts on the device
             optimiser = owner[id(parameter)]
             device = parameter.device if optimiser.defaults["fused"] else "cpu"
             optimiser.state[parameter][key] = tensor.to(device, copy=True)
         else:
-            owner[id(parameter)].state[parameter][key] = like(parameter, tensor)
+            owner[id(parameter)].state[parameter][key] = placed_like(parameter, tensor)
     return notes

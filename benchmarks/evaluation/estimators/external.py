@@ -1,5 +1,6 @@
 """Estimators that cannot share our dependencies, each run in an environment of its own."""
 
+import os
 import shutil
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from memops import Cameras, Estimate, Estimator, MemopsError
+from memops.config import local
 from memops.errors import one_line
 
 from ...datasets import video
@@ -32,7 +34,7 @@ numpy.savez(sys.argv[3], depth=found.depth, extrinsics=found.extrinsics, intrins
 
 
 def _program(name: str, remedy: str) -> str:
-    if found := shutil.which(Path(name).expanduser()):
+    if found := shutil.which(os.path.expanduser(name)):  # noqa: PTH111 (a Path would drop the "./" of "./vipe")
         return found
     raise MemopsError(f"'{name}' is not a program. {remedy}")
 
@@ -73,7 +75,7 @@ def read_depth_anything_3(path: Path) -> Estimate:
 
 @attrs.frozen
 class VipeConfig:
-    command: str = "vipe"
+    command: str = local("vipe")
     pipeline: str = "default"
 
 
@@ -81,6 +83,8 @@ class Vipe(Estimator):
     """ViPE, which MIND's evaluator uses: poses only. It needs CUDA."""
 
     Config = VipeConfig
+    gives_depth = False
+    reference_poses = "images.txt"
 
     def __init__(self, config: VipeConfig) -> None:
         super().__init__(config)
@@ -97,7 +101,7 @@ class Vipe(Estimator):
 
 @attrs.frozen
 class DepthAnything3Config:
-    python: str = ""
+    python: str = local("")
     model: str = "depth-anything/DA3-LARGE-1.1"
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from memops import MemopsError, hub
 from memops.errors import one_line
 
+from ..config import MIND_DINO, ScoreConfig
+from .base import Column, Compared, Metric
 from .pixels import check_pair
 
-MIND_DINO = "facebook/dinov3-vitb16-pretrain-lvd1689m"
 _ABSENT = "Add --set score.download=true on a machine with a network"
 
 
@@ -23,7 +24,8 @@ class Lpips:
     def __init__(self, trunk: dict[str, Tensor], device: torch.device) -> None:
         import lpips
 
-        with warnings.catch_warnings(action="ignore"):  # it calls torchvision by deprecated arguments
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it calls torchvision by deprecated arguments
             self.network = lpips.LPIPS(net="alex", pnet_rand=True, verbose=False)
         # lpips keeps torchvision's layer numbers, under slices of its own.
         own = self.network.net.state_dict()
@@ -75,3 +77,34 @@ class Dino:
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         check_pair(a, b)
         return (self._features(a) - self._features(b)).square().mean((1, 2))
+
+
+class LpipsMetric(Metric):
+    """LPIPS on AlexNet."""
+
+    title, higher = "LPIPS", False
+
+    def setup(self, score: ScoreConfig, device: torch.device) -> None:
+        self.distance = Lpips.pretrained(score.download, device)
+
+    def measure(self, frames: Compared) -> Tensor:
+        return self.distance(frames.predicted, frames.truth)
+
+
+class DinoMetric(Metric):
+    """The distance between DINOv3's patch features. With another `score.dino_model`, the column takes its name."""
+
+    def setup(self, score: ScoreConfig, device: torch.device) -> None:
+        self.distance = Dino(score.dino_model, score.download, device)
+
+    def weights(self, score: ScoreConfig) -> str:
+        return score.dino_model
+
+    def columns(self, name: str, score: ScoreConfig) -> dict[str, Column]:
+        if score.dino_model == MIND_DINO:
+            return {name: Column("DINOv3", digits=6, higher=False)}
+        key = f"{name}[{score.dino_model}]"
+        return {key: Column(key, digits=6, higher=False)}
+
+    def measure(self, frames: Compared) -> Tensor:
+        return self.distance(frames.predicted, frames.truth)

@@ -1,7 +1,5 @@
 """Frames as the metrics see them, and their plainest distances."""
 
-from typing import Literal
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,9 +8,10 @@ from memops import MemopsError
 from memops.interfaces import Size
 
 from ...datasets import video
+from ..config import Fit
+from .base import Compared, Metric
 
 PSNR_CAP = 100.0
-Fit = Literal["cover", "stretch"]
 
 
 def fitted(frame: Tensor, size: Size, fit: Fit, device: torch.device | str = "cpu") -> Tensor:
@@ -44,6 +43,46 @@ def mse(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).square().mean((1, 2, 3))
 
 
+def _decibels(squared_error: Tensor) -> Tensor:
+    """On the host, since a Mac's GPU has no float64."""
+    return (-10 * squared_error.cpu().double().log10()).clamp_max(PSNR_CAP)
+
+
 def psnr(a: Tensor, b: Tensor) -> Tensor:
     """Of each frame, to be averaged afterwards. Identical frames get `PSNR_CAP`."""
-    return (-10 * mse(a, b).double().log10()).clamp_max(PSNR_CAP)
+    return _decibels(mse(a, b))
+
+
+class Mse(Metric):
+    """The mean squared error, on [0, 1]."""
+
+    title, digits, higher = "MSE", 4, False
+
+    def measure(self, frames: Compared) -> Tensor:
+        return mse(frames.predicted, frames.truth)
+
+
+class Psnr(Metric):
+    """The peak signal-to-noise ratio in dB, averaged over frames."""
+
+    title, digits = "PSNR", 2
+
+    def measure(self, frames: Compared) -> Tensor:
+        return psnr(frames.predicted, frames.truth)
+
+
+class TaskPsnr(Metric):
+    """The PSNR of the pixels that a clip's task is about, pooled over the clip, since a frame may have none."""
+
+    title, digits = "Task PSNR", 2
+    needs_focus = True
+
+    def measure(self, frames: Compared) -> Tensor:
+        """[N, 2]: the squared error summed over the marked pixels, and their number."""
+        assert frames.focus is not None
+        errors = (frames.predicted - frames.truth).square().mean(1)
+        return torch.stack([(errors * frames.focus).sum((1, 2)), frames.focus.sum((1, 2))], 1)
+
+    def total(self, values: Tensor) -> float | None:
+        error, pixels = values.sum(0)
+        return float(_decibels(error / pixels)) if pixels else None

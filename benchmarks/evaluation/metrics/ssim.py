@@ -4,17 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .base import Compared, Metric
 from .pixels import check_pair
 
 _TAPS, _BLOCK = 11, 16
 _HALO = _TAPS - 1
+_CACHED_VALUES = 4096
 _C1, _C2 = 0.01**2, 0.03**2
 
 
-def _band(like: Tensor) -> Tensor:
+def _band(images: Tensor) -> Tensor:
     """[block + halo, block]: each column is the Gaussian, one row lower than the last."""
     taps = (-((torch.arange(_TAPS, dtype=torch.float64) - _HALO / 2) / 1.5).square() / 2).softmax(0)
-    return torch.stack([F.pad(taps, (i, _BLOCK - 1 - i)) for i in range(_BLOCK)], 1).to(like)
+    return torch.stack([F.pad(taps, (i, _BLOCK - 1 - i)) for i in range(_BLOCK)], 1).to(images.dtype).to(images.device)
 
 
 def _strip(a: Tensor, b: Tensor, band: Tensor, width: int) -> Tensor:
@@ -46,13 +48,22 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
     check_pair(a, b)
     count, channels, height, width = a.shape
     spare = -(width + _HALO) % _BLOCK
-    group = count * channels if a.is_cuda else max(4096 // (width + _HALO), 1)
+    group = max(_CACHED_VALUES // (width + _HALO), 1) if a.device.type == "cpu" else count * channels
     band, totals = _band(a), []
     for pair in zip(a.flatten(0, 1).split(group), b.flatten(0, 1).split(group)):
         x, y = (F.pad(planes, (_HALO // 2,) * 4, mode="reflect") for planes in pair)
-        total = torch.zeros(len(x), dtype=torch.float64, device=a.device)
+        strips = []
         for top in range(0, height, _BLOCK):
             rows = slice(top, top + _BLOCK + _HALO)
-            total += _strip(F.pad(x[:, rows], (0, spare)), F.pad(y[:, rows], (0, spare)), band, width)
-        totals.append(total)
+            strips.append(_strip(F.pad(x[:, rows], (0, spare)), F.pad(y[:, rows], (0, spare)), band, width))
+        totals.append(torch.stack(strips).cpu().double().sum(0))
     return torch.cat(totals).view(count, channels).mean(1) / (height * width)
+
+
+class Ssim(Metric):
+    """The structural similarity."""
+
+    title = "SSIM"
+
+    def measure(self, frames: Compared) -> Tensor:
+        return ssim(frames.predicted, frames.truth)

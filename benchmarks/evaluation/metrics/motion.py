@@ -1,0 +1,80 @@
+"""The scores that need cameras estimated from video: relative pose error and reprojection."""
+
+from pathlib import Path
+
+import numpy as np
+
+from memops import MemopsError
+
+from ...datasets.clip import file_digest
+from ...datasets.importers.poses import read_colmap
+from ..config import ScoreConfig
+from .base import Column, Motion, MotionMetric, MotionScores
+from .poses import by_action, relative_pose_errors
+from .reprojection import cycle_error
+
+_FROZEN_WINS = (
+    "In RPE trans. a still video's error is just the true step's length. A moving one is scaled to fit the whole path, "
+    "which also scales up the jitter in each step, so an unsteady video scores worse than a still one."
+)
+
+
+def _reference_file(motion: Motion) -> Path | None:
+    """MIND compares ViPE with ViPE. An estimator without such a file is compared with the recorded cameras."""
+    name, folder = motion.estimator.reference_poses, motion.clip.folder
+    return folder / name if name and folder and (folder / name).exists() else None
+
+
+def _reference(motion: Motion) -> np.ndarray:
+    clip, count = motion.clip, motion.count
+    if (path := _reference_file(motion)) is None:
+        cameras = clip.cameras if clip.true_cameras is None else clip.true_cameras
+        return cameras.c2w[0, clip.mark : clip.mark + count].numpy()
+    c2w = read_colmap(path, lenses=False).c2w
+    if len(c2w) < count:
+        raise MemopsError(f"{path}: has {len(c2w)} poses, and {count} are scored")
+    return c2w[:count]
+
+
+class RelativePoseError(MotionMetric):
+    """How far each estimated step of the camera is from the one that was asked for."""
+
+    keys = ("rpe_trans", "rpe_rot")
+
+    def columns(self, name: str, score: ScoreConfig) -> dict[str, Column]:
+        return {
+            "rpe_trans": Column("RPE trans.", digits=3, higher=False, estimator=self.estimator, note=_FROZEN_WINS),
+            "rpe_rot": Column("RPE rot.", digits=2, higher=False, estimator=self.estimator),
+        }
+
+    def inputs(self, motion: Motion) -> object:
+        path = _reference_file(motion)
+        return path and file_digest(path)
+
+    def score(self, motion: Motion) -> MotionScores:
+        clip, count = motion.clip, motion.count
+        c2w = np.tile(np.eye(4), (count, 1, 1)) if motion.still else motion.estimate().cameras.c2w[0].numpy()
+        errors = relative_pose_errors(c2w, _reference(motion))
+        actions = by_action(errors, clip.actions[clip.mark : clip.mark + count - 1].tolist())
+        metrics = {key: actions["overall"][f"{key}_mean"] for key in self.keys}
+        return MotionScores(metrics, errors.scale, actions)
+
+
+class ReprojectionScore(MotionMetric):
+    """Whether a video's estimated depth and poses describe one scene."""
+
+    estimator = "depth_estimator"
+    keys = ("reprojection", "reprojection_error", "reprojection_overlap")
+    scores_stills = False
+
+    def columns(self, name: str, score: ScoreConfig) -> dict[str, Column]:
+        return {"reprojection": Column("Reproj.", digits=1, higher=True, estimator=self.estimator)}
+
+    def score(self, motion: Motion) -> MotionScores:
+        estimate = motion.estimate()
+        if estimate.depth is None:
+            raise MemopsError("it gives no depth. Set depth_estimator.name to depth-anything-3 or direct")
+        found = cycle_error(estimate.cameras, estimate.depth)
+        if found is None:
+            raise MemopsError("no point stays in view between frames")
+        return MotionScores(dict(zip(self.keys, (found.score, found.error, found.overlap))))

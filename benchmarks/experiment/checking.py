@@ -1,0 +1,48 @@
+"""A run's checks, without the run."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import attrs
+
+from memops.registry import registry
+from memops.storage import write_text
+
+from ..datasets.base import TRAIN
+from ..report import charts
+from ..training.cluster import Cluster
+from . import preflight, vary, workspace
+from .experiment import Experiment
+from .faults import Faults
+from .plan import Plan, make_plan
+from .request import Request
+
+
+def _draw_paths(plan: Plan) -> None:
+    """Of the test clips, and of the training clips that are files: a data set may make hundreds."""
+    splits = plan.splits
+    for split, clips in {TRAIN: [clip for clip in splits.train if clip.folder], **splits.tests}.items():
+        for clip in clips:
+            drawing = charts.path_map(clip.name, clip.ground_path().tolist(), clip.mark)
+            write_text(plan.out / "paths" / splits.perspective / split / f"{clip.name}.svg", drawing)
+
+
+def _check(plan: Plan) -> None:
+    faults = Faults(registry().faults)
+    _draw_paths(plan)
+    with faults.caught():
+        workspace.check_unchanged(plan.out, plan.identity, plan.spec.class_defaults())
+    with faults.caught(), TemporaryDirectory() as scratch:
+        cache = plan.cache if plan.cache.exists() else Path(scratch)
+        experiment = Experiment(attrs.evolve(plan, cache=cache), Cluster(plan.spec.run.device))
+        preflight.check(experiment, every_clip=True)
+        experiment.scorer.warn()
+    faults.check()
+
+
+def check(request: Request) -> list[Plan]:
+    """Check data, settings, weights and disk space, and draw each clip's path. Returns the plans that passed."""
+    plans = [make_plan(request)] if request.vary is None else vary.plans(request)[2]
+    for plan in plans:
+        _check(plan)
+    return plans

@@ -1,0 +1,86 @@
+"""What can be seen of training while it runs: its losses, a validation score, and sample rollouts."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memops import WorldModel
+
+from ..datasets import video
+from ..datasets.clip import Clip
+from ..evaluation import generation
+from ..evaluation.metrics.pixels import psnr
+from ..training.cluster import autocast
+from ..training.loop import Record
+from ..training.trackers import Trackers
+from .experiment import Experiment
+from .rows import Row
+
+_STRIP_FRAMES = 8
+
+
+def _strip(comparison: Tensor) -> np.ndarray:
+    """A few evenly spaced frames of a video [T, H, W, 3], side by side."""
+    chosen = torch.linspace(0, len(comparison) - 1, _STRIP_FRAMES).round().long()
+    return torch.cat(list(comparison[chosen]), 1).numpy()
+
+
+class Monitor:
+    """A training loop's `Watcher`. `current_model` gives the weights so far, and every process must call it."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        row: Row,
+        current_model: Callable[[], WorldModel],
+        progress: Callable[..., None],
+        trackers: Trackers,
+    ) -> None:
+        self.experiment, self.row, self.current_model = experiment, row, current_model
+        self.progress, self.trackers = progress, trackers
+        steps, times = experiment.spec.train.steps, experiment.spec.monitor.times
+        self.due = {math.ceil(steps * number / times) for number in range(1, times + 1)}
+
+    def __call__(self, record: Record, losses: dict[str, float]) -> None:
+        self.trackers.numbers({f"loss/{name}": loss for name, loss in losses.items()}, record.step)
+        if record.step in self.due and self.experiment.splits.monitored:
+            model = self.current_model()
+            with self.experiment.cluster.together():
+                if self.experiment.cluster.is_main:
+                    self._validate(model, record)
+        words = [f"{name} {loss:.3g}" for name, loss in record.curve[-1].items() if name != "step"]
+        if record.validation:
+            words.append(f"validation {record.validation[-1]['psnr']:.2f} dB")
+        self.progress(record.step, ", ".join(words))
+
+    def _roll_out(self, model: WorldModel, clip: Clip) -> tuple[Tensor, Tensor]:
+        """The generated and the true frames, both uint8 [T, H, W, 3]."""
+        experiment = self.experiment
+        count = min(len(clip) - clip.mark, experiment.spec.monitor.frames)
+        context = experiment.context(clip, self.row.needs_depth)
+        text = experiment.text(clip, model.backbone)
+        with autocast(experiment.cluster.device, experiment.spec.train.bfloat16):
+            made = generation.generate(model, clip, context, count, seed=self.row.seed, text=text)
+        frames = generation.decode(experiment.codec, context.latents[0], made.latents, clip.mark, count)
+        truth = clip.pixels(experiment.codec.size, clip.mark, clip.mark + count)
+        return torch.stack(list(frames)), torch.stack(list(truth))
+
+    @torch.no_grad()
+    def _validate(self, model: WorldModel, record: Record) -> None:
+        folder = self.row.home(self.experiment.out) / "validation" / f"step-{record.step}"
+        scores, strips = [], []
+        model.eval()
+        for clip in self.experiment.splits.monitored:
+            generated, truth = self._roll_out(model, clip)
+            scores.append(float(psnr(generated.movedim(3, 1) / 255, truth.movedim(3, 1) / 255).mean()))
+            comparison = torch.cat([truth, generated], 1)
+            video.write(folder / f"{clip.name}.mp4", comparison, clip.fps, preview=True)
+            strips.append(_strip(comparison))
+        model.train()
+        record.validation.append({"step": record.step, "psnr": fmean(scores)})
+        self.trackers.numbers({"validation/psnr": fmean(scores)}, record.step)
+        self.trackers.pictures("validation/truth above, rollout below", np.stack(strips), record.step)

@@ -1,0 +1,107 @@
+"""A row's way from videos to its entry in the results."""
+
+from statistics import median
+
+import attrs
+
+from memops import MemopsError
+
+from ..datasets.base import MEMORY_TEST, MIRROR_TEST
+from ..datasets.clip import Clip, Footage, first_frames
+from ..evaluation import generation, summary, views
+from ..evaluation.controls import CONTROLS
+from ..evaluation.scores import ClipScores
+from ..report import results
+from ..training.loop import Record
+from .experiment import Experiment
+from .row_folder import RowFolder
+from .row_rollouts import Notes, Videos
+from .rows import Row
+
+
+def score(experiment: Experiment, test: str, clip: Clip, predicted: Footage) -> ClipScores:
+    if test == MIRROR_TEST:
+        return experiment.scorer.against_itself(predicted, clip.name, clip.task)
+    return experiment.scorer.against_truth(predicted, clip)
+
+
+def _cost(notes: list[Notes], train_seconds: float) -> results.Cost:
+    chunks = [chunk for clip in notes for chunk in clip.chunks or ()]
+    return results.Cost(
+        tokens=max(chunk.tokens for chunk in chunks),
+        budget=max(clip.budget or 0 for clip in notes),
+        parameters=max(clip.parameters or 0 for clip in notes),
+        state_bytes=max(clip.state_bytes or 0 for clip in notes),
+        train_seconds=train_seconds,
+        chunk_seconds=median(chunk.seconds for chunk in chunks),
+        memory_over_backbone=median(chunk.seconds / chunk.backbone - 1 for chunk in chunks),
+    )
+
+
+def describe(experiment: Experiment, row: Row) -> results.Row:
+    """All but the scores."""
+    entry = results.Row(name=row.label, perspective=experiment.splits.perspective, seed=row.seed, kind="control")
+    entry.provenance = experiment.lineage.of(row)
+    entry.folder = row.folder(experiment.out).relative_to(experiment.out).as_posix()
+    entry.uses_depth = row.needs_depth and experiment.lineage.true_depth
+    if row.predictor is not None:
+        return attrs.evolve(entry, kind="prediction")
+    if row.memory is None:
+        return attrs.evolve(entry, about=CONTROLS[row.name].about)
+    if row.swapped:
+        return attrs.evolve(entry, memory=row.memory, about="the same model, given another clip's context")
+
+    clips = experiment.splits.tests[MEMORY_TEST]
+    videos = Videos(row.folder(experiment.out), entry.perspective)
+    notes = {clip: videos.notes(MEMORY_TEST, clip) or Notes() for clip in clips}
+    record = RowFolder(row.home(experiment.out)).record() or Record()
+    return attrs.evolve(
+        entry,
+        kind="memory",
+        memory=row.memory,
+        objectives=list(row.objectives),
+        teacher=row.teacher.name if row.teacher else None,
+        cost=_cost(list(notes.values()), record.seconds),
+        curve=record.curve,
+        validation=record.validation,
+        weights=record.weights,
+        stride=experiment.codec.stride,
+        kept={clip.name: [chunk.kept for chunk in notes[clip].chunks or ()] for clip in views.shown(clips)},
+    )
+
+
+def _glimpse(experiment: Experiment, kept: list[list[int]], clip: Clip, predicted: Footage) -> str | None:
+    """A picture of what the chunk halfway through the rollout drew on."""
+    stride, middle = experiment.codec.stride, len(kept) // 2
+    if not kept or not kept[middle]:
+        return None
+    start, _ = generation.chunks(clip.mark, predicted.info.frames, stride, experiment.spec.model.chunk)[middle]
+    frame_of = first_frames(start + 1, stride).tolist()
+    sources = [frame_of[latent] for latent in kept[middle] if latent < start]
+    previews = views.Previews(experiment.out, experiment.scorer)
+    return previews.of_sources(predicted, clip, max(frame_of[start], clip.mark), sources)
+
+
+def with_scores(experiment: Experiment, entry: results.Row) -> results.Row:
+    """The entry, with today's scores and previews of the videos in its folder."""
+    assert entry.folder is not None
+    videos = Videos(experiment.out / entry.folder, entry.perspective)
+    shown = views.shown(experiment.splits.tests[MEMORY_TEST])
+    tests: dict[str, list[ClipScores]] = {}
+    glimpses = {}
+    for test, clips in experiment.splits.tests.items():
+        for clip in clips:
+            predicted = videos.finished(test, clip)
+            if predicted is None:
+                raise MemopsError(
+                    f"its video of '{clip.name}' is missing or damaged. Ask for this row to make it again."
+                )
+            scores = score(experiment, test, clip, predicted)
+            tests.setdefault(test, []).append(scores)
+            if test == MEMORY_TEST and clip in shown:
+                scores.preview = views.Previews(experiment.out, experiment.scorer).of_prediction(predicted, clip)
+                if glimpse := _glimpse(experiment, (entry.kept or {}).get(clip.name, []), clip, predicted):
+                    glimpses[clip.name] = glimpse
+    spec = experiment.spec
+    entry = attrs.evolve(entry, estimator=spec.estimator.name, depth_estimator=spec.depth_estimator.name)
+    return summary.with_scores(attrs.evolve(entry, glimpses=glimpses or None), tests)

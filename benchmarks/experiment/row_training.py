@@ -1,0 +1,117 @@
+"""A row's way from clips to a checkpoint."""
+
+from memops import Objective, Teacher, WorldModel, seeds
+from memops.learner import Learner
+from memops.registry import create, registry
+
+from ..training import loop
+from ..training.cluster import unsharded
+from ..training.samples import Encoded, Samples
+from ..training.trackers import tracking
+from .experiment import Experiment
+from .lineage import GENERATION
+from .monitoring import Monitor
+from .progress import bar, say
+from .provenance import Provenance, changes
+from .row_folder import RowFolder
+from .rows import Row, slug
+
+
+def _objectives(row: Row, width: int, teacher: Teacher | None) -> dict[str, Objective]:
+    objectives = {}
+    for choice in row.objectives:
+        taught = teacher if registry().find("objective", choice.name).needs_teacher else None
+        grid, channels = ((0, 0), 0) if taught is None else (taught.grid, taught.width)
+        with seeds.seeded(row.seed, choice.name):
+            objectives[choice.name] = create(
+                "objective", choice.name, choice.config, width=width, grid=grid, channels=channels
+            )
+    return objectives
+
+
+def _prepare(experiment: Experiment, row: Row) -> tuple[Learner, Samples]:
+    spec, cluster, clips = experiment.spec, experiment.cluster, experiment.train_clips
+    with cluster.together():
+        model = experiment.model_to_train(row)
+        teacher = experiment.build_teacher() if row.teacher else None
+        learner = Learner(model, _objectives(row, model.backbone.width, teacher))
+        texts = experiment.texts(clips, model.backbone)
+        for clip in cluster.share(clips) if row.needs_depth else ():
+            experiment.depth(clip, len(clip))
+    with cluster.together():
+        encoded = [
+            Encoded(
+                clip=clip,
+                latents=experiment.latents(clip, len(clip)),
+                features=None if teacher is None else experiment.features(clip, teacher),
+                text=None if texts is None else texts[number],
+                depth=experiment.depth(clip, len(clip)) if row.needs_depth else None,
+            )
+            for number, clip in enumerate(clips)
+        ]
+    return learner, Samples(encoded, spec.train, spec.model.chunk, experiment.codec.stride, row.seed)
+
+
+def _train(experiment: Experiment, row: Row, folder: RowFolder) -> tuple[WorldModel, loop.Record]:
+    spec, cluster = experiment.spec, experiment.cluster
+    if not spec.train.steps:
+        return experiment.model_to_train(row), loop.Record()
+    learner, samples = _prepare(experiment, row)
+
+    def current_model() -> WorldModel:
+        if cluster.size == 1 or spec.train.parallel != "fsdp":
+            return learner.model
+        copy = experiment.model_to_train(row)
+        copy.load_state_dict({name: unsharded(tensor) for name, tensor in learner.model.state_dict().items()})
+        return copy.to(cluster.device) if cluster.is_main else copy
+
+    logs = spec.monitor.log if cluster.is_main else ()
+    with (
+        bar(f"{row.name}, seed {row.seed}: training", spec.train.steps) as progress,
+        tracking(logs, experiment.out, f"{slug(row.name)}-seed-{row.seed}") as trackers,
+    ):
+        monitor = Monitor(experiment, row, current_model, progress, trackers)
+        record = loop.train(learner, samples, cluster, folder.snapshot, monitor)
+    return current_model(), record
+
+
+def _for_training(provenance: Provenance) -> Provenance:
+    return {role: part for role, part in provenance.items() if role != GENERATION}
+
+
+def _trained_alike(experiment: Experiment, row: Row, folder: RowFolder) -> RowFolder | None:
+    """A folder that already holds this very training: set-aside work, or this row under another value of --vary."""
+    wanted = _for_training(experiment.lineage.of(row))
+    for other in (*folder.earlier_versions(), *(RowFolder(row.home(out)) for out in experiment.plan.relatives)):
+        recorded = other.provenance() or {}
+        if other.is_trained and not changes(_for_training(recorded), wanted) and not other.why_stale(recorded, False):
+            return other
+    return None
+
+
+def trained_model(experiment: Experiment, row: Row, folder: RowFolder | None = None) -> WorldModel:
+    """Rollouts always come from saved weights, so that a resumed run makes the same ones."""
+    assert row.memory is not None
+    if experiment.plan.checkpoint and not experiment.spec.train.steps:
+        return experiment.model_to_train(row)
+    checkpoint = (folder or RowFolder(row.home(experiment.out))).checkpoint
+    return WorldModel.restored(experiment.spec.with_memory(row.memory), checkpoint, False, experiment.codec)
+
+
+def train(experiment: Experiment, row: Row) -> None:
+    """Leave the row's checkpoint in its folder, unless it is there."""
+    cluster, folder = experiment.cluster, RowFolder(row.home(experiment.out))
+    if experiment.plan.checkpoint and not experiment.spec.train.steps:
+        return
+    if not all(cluster.gather(folder.is_trained)):
+        if twin := _trained_alike(experiment, row, folder):
+            say(f"{row.name}, seed {row.seed}: reusing the same training from {twin.path}")
+            model, record = trained_model(experiment, row, twin), twin.record()
+        else:
+            model, record = _train(experiment, row, folder)
+        assert record is not None
+        with cluster.together():
+            if cluster.is_main:
+                model.save_pretrained(folder.checkpoint)
+                folder.save_record(record)
+    folder.snapshot.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""A table, before it is written in any format."""
+
+import attrs
+
+from .stats import Interval
+
+
+@attrs.frozen
+class Cell:
+    """`partial` is for a mean over only some of the clips, which can never be the best.
+
+    A cell that `is_gap` is a paired difference, whose interval every format shows.
+    """
+
+    value: Interval | None = None
+    digits: int = 0
+    best: bool = False
+    partial: bool = False
+    is_gap: bool = False
+
+    @property
+    def text(self) -> str:
+        if self.value is None:
+            return "–"
+        return f"{self.value.mean:.{self.digits}f}{'*' if self.partial else ''}"
+
+    @property
+    def span(self) -> str:
+        if self.value is None or self.value.low is None:
+            return ""
+        return f"[{self.value.low:.{self.digits}f}, {self.value.high:.{self.digits}f}]"
+
+
+@attrs.frozen
+class Line:
+    name: str
+    cells: dict[str, Cell]
+    control: bool = False
+
+
+@attrs.frozen
+class Table:
+    title: str
+    lines: list[Line]
+    notes: list[str]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for line in self.lines for column in line.cells))
+
+    def cells(self, line: Line) -> list[Cell]:
+        return [line.cells.get(column, Cell()) for column in self.columns]

@@ -1,0 +1,213 @@
+"""Results as classes, and as `results.json`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from memops import MemopsError
+from memops.config import Choice, Sparse, beside, structure, unstructure
+from memops.errors import one_line
+from memops.storage import check_format, read_json, write_json
+
+from ..datasets.base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST
+from ..evaluation.metrics.base import Column
+from ..evaluation.scores import Summary
+from ..experiment.provenance import Part
+
+FORMAT = 1
+MAX_BYTES = 2**30
+PERSPECTIVES = {"1st": "first person", "3rd": "third person"}
+TESTS = {MEMORY_TEST: "Memory test", ACTION_TEST: "Action-space test", MIRROR_TEST: "Mirror test"}
+
+_FIRST_RELEASE_COLUMNS = {
+    "mse": Column("MSE", 4, higher=False),
+    "psnr": Column("PSNR", 2, higher=True),
+    "ssim": Column("SSIM", 3, higher=True),
+    "lpips": Column("LPIPS", 3, higher=False),
+    "dino": Column("DINOv3", 6, higher=False),
+    "rpe_trans": Column("RPE trans.", 3, higher=False, estimator="estimator"),
+    "rpe_rot": Column("RPE rot.", 2, higher=False, estimator="estimator"),
+    "reprojection": Column("Reproj.", 1, higher=True, estimator="depth_estimator"),
+}
+"""Results of version 0.1.0 do not describe their columns."""
+
+
+@attrs.frozen
+class Cost:
+    """Sizes are the largest over clips, and times are medians over chunks."""
+
+    tokens: int
+    budget: int
+    parameters: int
+    state_bytes: int
+    train_seconds: float
+    chunk_seconds: float
+    memory_over_backbone: float
+
+
+@attrs.frozen
+class Varied:
+    """A row's place on the axis of `--vary`. The rows of one `series` differ in that setting alone."""
+
+    series: str
+    value: Any
+    place: int
+    """The value's number, in the order that the values were given."""
+
+
+@attrs.define(kw_only=True, repr=False)
+class Row(Summary):
+    """One memory, control or prediction, with one seed. Its own scores are the memory test's; `tests` has the others.
+
+    kind: "memory", "control" or "prediction".
+    uses_depth: whether it was given true depth.
+    revisit: the share of its generated frames whose place the context showed.
+    kept: for the first clips, the latents that each chunk drew on; `glimpses` has a picture of them.
+    weights: the digest of its checkpoint.
+    """
+
+    name: str
+    perspective: str
+    seed: int
+    kind: str
+    task: str | None = None
+    about: str | None = None
+    memory: Choice | None = None
+    objectives: list[Choice] | None = None
+    teacher: str | None = beside("objectives")
+    uses_depth: bool | None = None
+    revisit: float | None = None
+    varied: Varied | None = None
+    cost: Cost | None = None
+    curve: list[dict[str, Any]] | None = None
+    validation: list[dict[str, Any]] | None = None
+    stride: int | None = None
+    kept: dict[str, Any] | None = None
+    glimpses: dict[str, str] | None = None
+    estimator: str | None = None
+    depth_estimator: str | None = None
+    tests: dict[str, Summary] = attrs.field(factory=dict)
+    provenance: dict[str, Part] | None = None
+    weights: str | None = None
+    folder: str | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return self.kind == "control"
+
+    def scores(self, test: str) -> Summary:
+        return self if test == MEMORY_TEST else self.tests.get(test, Summary())
+
+    def __repr__(self) -> str:
+        task = f", task={self.task!r}" if self.task else ""
+        return f"Row(name={self.name!r}, seed={self.seed}{task}, metrics={self.metrics})"
+
+
+@attrs.frozen
+class Absence(Sparse):
+    """A row that is not in the tables, and why."""
+
+    name: str
+    error: str
+    seed: int | None = None
+
+
+@attrs.define(kw_only=True)
+class View(Sparse):
+    """What the report shows of a test clip. Only the first few have a path and a preview."""
+
+    fps: float
+    mark: int
+    since_seen: list[Any]
+    task: str | None = None
+    path: list[Any] | None = None
+    preview: str | None = None
+    caption: str | None = beside("path")
+
+
+@attrs.define(kw_only=True, repr=False)
+class Results(Sparse):
+    """A table of rows. Print it, or take `rows`.
+
+    protocol: what rows must share to stand in one table.
+    failures, stale: rows that failed, and rows that left the table because their code or weights changed.
+    vary: the setting whose values the rows differ in.
+    folder: where the report and its previews are, if anywhere.
+    """
+
+    format: int = FORMAT
+    protocol: dict[str, Any]
+    rows: list[Row]
+    columns: dict[str, Column] | None = None
+    notes: list[str] | None = None
+    vary: str | None = None
+    ablations: dict[str, list[str]] = attrs.field(factory=dict)
+    failures: list[Absence] = attrs.field(factory=list)
+    stale: list[Absence] | None = None
+    views: dict[str, dict[str, View]] = attrs.field(factory=dict)
+    config: dict[str, Any] = attrs.field(factory=dict)
+    versions: dict[str, str] = attrs.field(factory=dict)
+    hardware: str = ""
+    runs: list[dict[str, Any]] | None = None
+    folder: Path | None = attrs.field(default=None, init=False, eq=False)
+
+    def row(self, name: str, *, seed: int | None = None, task: str | None = None) -> Row:
+        """The one row of that name, and of that seed and task where there are several."""
+        found = [row for row in self.rows if row.name == name and seed in (None, row.seed) and task in (None, row.task)]
+        if len(found) != 1:
+            names = ", ".join(dict.fromkeys(row.name for row in self.rows))
+            remedy = "Give a seed or a task." if found else f"There are: {names}."
+            raise MemopsError(f"{len(found)} rows are named '{name}'. {remedy}")
+        return found[0]
+
+    def described_columns(self) -> dict[str, Column]:
+        if self.columns is not None:
+            return self.columns
+        keys = (key for row in self.rows for test in TESTS for key in row.scores(test).metrics)
+        return _FIRST_RELEASE_COLUMNS | {key: Column(key, 6, higher=False) for key in keys if key.startswith("dino[")}
+
+    def save(self, path: Path) -> None:
+        write_json(path, unstructure(self), indent=None)
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        """From `results.json`, or the folder that holds it."""
+        path = path / "results.json" if path.is_dir() else path
+        data = read_json(path, MAX_BYTES)
+        check_format(data, FORMAT, path)
+        try:
+            results = structure(data, cls, "")
+        except MemopsError as error:
+            raise MemopsError(f"{path}: not whole results ({one_line(error)[:300]})") from None
+        results.folder = path.parent
+        return results
+
+    def __repr__(self) -> str:
+        from . import formats, tables  # they are built on these classes
+
+        return formats.text(list(tables.build(self)))
+
+    def _repr_html_(self) -> str:
+        from . import page, tables
+
+        return page.fragment(list(tables.build(self)))
+
+
+@contextmanager
+def reading(where: object) -> Iterator[None]:
+    """Within this, results whose free-form parts are misshapen are bad input."""
+    try:
+        yield
+    except MemopsError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise MemopsError(f"{where}: not whole results ({one_line(error)})") from error
+
+
+def preview_file(folder: Path, name: str | None) -> Path | None:
+    """The preview that results name, if it is a file in their own `previews` folder."""
+    path = (folder / (name or "")).resolve()
+    return path if path.parent == folder.resolve() / "previews" and path.is_file() else None

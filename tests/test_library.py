@@ -1,0 +1,245 @@
+"""The harness from Python: plugins of every kind, sweeps of a setting, and what training shows."""
+
+import json
+import runpy
+import sys
+
+import attrs
+import numpy as np
+import pytest
+import torch
+from helpers import DATA, QUICK, ROOT, TINY, errors, mind, results, rows, sets
+from test_staleness import trainings  # noqa: F401
+
+import memops
+from benchmarks.experiment import presets
+from benchmarks.experiment.request import Request
+from benchmarks.mind import cli
+from memops import MemopsError, harness
+
+SMALL = {"metrics": "psnr", "settings": TINY}
+
+
+def test_every_flag_is_a_keyword():
+    assert set(vars(cli.parser("run").parse_args([]))) <= set(attrs.fields_dict(Request))
+    with pytest.raises(MemopsError, match="Did you mean 'steps'"):
+        harness.run(step=1)
+
+
+def test_python_gives_the_commands_scores_as_a_table_and_leaves_torch_as_it_was(tmp_path, capsys):
+    state = torch.get_rng_state()
+    found = harness.run(
+        memory=["uniform", "recent"], steps=2, metrics="mse,psnr,ssim", settings=TINY, out=tmp_path / "a"
+    )
+    assert torch.equal(state, torch.get_rng_state()) and capsys.readouterr().out == ""
+    assert mind("--memory", "uniform,recent", *QUICK, "--out", tmp_path / "b") == 0
+    assert [row.name for row in found.rows][:2] == ["uniform", "recent"]
+    assert {row.name: row.metrics for row in found.rows} == {
+        name: row["metrics"] for name, row in rows(tmp_path / "b").items()
+    }
+    score = f"{found.rows[0].metrics['psnr']:.2f}"
+    assert score in str(found) and score in found._repr_html_() and "revisit" in str(found)
+    assert harness.load_results(tmp_path / "a").rows[0].clips == found.rows[0].clips
+
+
+def test_the_released_settings_give_the_released_scores(tmp_path, monkeypatch):
+    """`scores-0.1.0.json` has what version 0.1.0 gave for this run. Never write it again."""
+    monkeypatch.setattr(presets, "RECIPE", {})
+    released = json.loads((DATA / "scores-0.1.0.json").read_text())
+    memories = ["gim", "context-as-memory", "framepack", "ssm", "sweep", "uniform", "recent"]
+    world = {"train_clips": 6, "test_clips": 3, "context": 20, "future": 8}
+    found = harness.run(
+        memories, steps=12, swapped=True, metrics="mse,psnr,ssim", settings={"world": world}, out=tmp_path
+    )
+    assert {row.name for row in found.rows} == set(released)
+    for row in found.rows:
+        assert row.metrics == pytest.approx({key: released[row.name][key] for key in row.metrics}, rel=1e-3, abs=1e-4)
+
+
+def test_the_example_gets_a_table_of_its_own_memory_data_set_and_metric(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["own_benchmark.py", "3"])
+    found = runpy.run_path(str(ROOT / "examples/own_benchmark.py"), run_name="__main__")["results"]
+    assert found.row("facing").metrics["colour-error"] > 0 and found.row("nearest").metrics["colour-error"] < 1
+    assert "Colour error ↓" in capsys.readouterr().out
+    for name in ("tables.md", "tables.tex", "tables.csv", "report.html"):
+        assert "Colour error" in (found.folder / name).read_text(encoding="utf-8")
+    assert mind("report", found.folder, "--out", "again") == 0  # without the plugin
+    assert "Colour error ↓" in capsys.readouterr().out
+
+
+def test_data_sets_and_metrics_register_through_hooks(tmp_path):
+    source = (ROOT / "examples/own_benchmark.py").read_text().partition("if __name__")[0]
+    source += "@memops.hookimpl\ndef memops_datasets(): return {'ring': Ring}\n"
+    source += "@memops.hookimpl\ndef memops_metrics(): return {'colour': ColourError}\n"
+    (tmp_path / "mine.py").write_text(source)
+    words = ["--plugin", tmp_path / "mine.py", "--data", "ring", *QUICK, "--metrics", "colour", "--memory", "recent"]
+    assert mind(*words, "--out", tmp_path) == 0
+    assert results(tmp_path)["protocol"]["data"] == "ring" and list(rows(tmp_path)["recent"]["metrics"]) == ["colour"]
+
+
+def test_a_folder_wins_over_a_data_set_of_its_name(exported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert harness.load_clips("room", settings=TINY)[0].folder is None
+    (tmp_path / "room").symlink_to(exported)
+    assert harness.load_clips("room")[0].folder is not None
+    with pytest.raises(MemopsError, match=r"no such folder or data set\. Did you mean 'room'"):
+        harness.load_clips("rooms")
+
+
+def test_a_trained_model_scores_as_in_a_run_which_goes_on_from_its_training(tmp_path, trainings):  # noqa: F811
+    model = harness.train("ssm", steps=2, out=tmp_path, **SMALL)
+    evaluated = harness.evaluate(model, **SMALL)
+    assert evaluated.rows[0].clips == harness.run("ssm", steps=2, out=tmp_path, **SMALL).rows[0].clips
+    assert trainings == ["ssm"] and evaluated.folder is None
+
+
+def test_a_memory_instance_brings_its_settings_and_weights(tmp_path):
+    memory = memops.create_operator("sweep", width=64, latent_shape=(3, 16, 24), budget=96, views=2)
+    memory.depth_prior.data += 5
+    model = harness.train(memory, steps=0, out=tmp_path, **SMALL)
+    assert model.memory.config.views == 2 and (model.memory.depth_prior == 5).all()
+    narrow = memops.create_operator("sweep", width=32, latent_shape=(3, 16, 24), budget=96)
+    with pytest.raises(MemopsError, match=r"must be built with \{'width': 64"):
+        harness.train(narrow, steps=0, out=tmp_path, **SMALL)
+
+
+def test_any_function_is_scored_and_cannot_read_the_future(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    truth = {clip.name: list(clip.pixels(None, clip.mark)) for clip in harness.load_clips(settings=TINY)}
+    exact = harness.evaluate(lambda clip: np.stack(truth[clip.name]), name="exact", **SMALL)
+    assert exact.row("exact").metrics["psnr"] == 100 and "train" not in exact.protocol and not list(tmp_path.iterdir())
+
+    def still(clip):
+        return [clip.context()[-1]] * (len(clip) - clip.mark)
+
+    found = harness.evaluate(still, **SMALL)
+    assert found.row("still").metrics["psnr"] == pytest.approx(found.row("frozen").metrics["psnr"], abs=0.05)
+    faulty = {
+        "only the 10 frames before the mark": lambda clip: clip.pixels(None, clip.mark),
+        "each of the 4 cameras from the mark on, not 3": lambda clip: still(clip)[1:],
+        "must be uint8": lambda clip: [frame / 255 for frame in still(clip)],
+    }
+    for cause, function in faulty.items():
+        with pytest.raises(MemopsError, match=cause):
+            harness.evaluate(function, **SMALL)
+
+
+def test_vary_gives_one_table_and_a_curve_and_the_same_from_report(tmp_path):
+    words = ["--memory", "uniform,recent", *QUICK]
+    assert mind(*words, "--vary", "model.memory_frames=2,4", "--out", tmp_path / "all") == 0
+    for frames in (2, 4):
+        assert mind(*words, *sets(model__memory_frames=frames), "--out", tmp_path / str(frames)) == 0
+    assert mind("report", tmp_path / "2", tmp_path / "4", "--vary", "model.memory_frames", "--out", tmp_path / "r") == 0
+    varied, merged = rows(tmp_path / "all"), rows(tmp_path / "r")
+    names = {f"{memory} @ model.memory_frames={n}" for memory in ("uniform", "recent") for n in (2, 4)}
+    assert set(varied) == names | {"frozen", "mean", "nearest", "codec"}
+    assert {name: row["metrics"] for name, row in varied.items()} == {
+        name: row["metrics"] for name, row in merged.items()
+    }
+    assert [varied[f"recent @ model.memory_frames={n}"]["cost"]["tokens"] for n in (2, 4)] == [48, 96]
+    assert mind("report", tmp_path / "all") == 0
+    for out in ("all", "r"):
+        assert 'alt="PSNR against model.memory_frames"' in (tmp_path / out / "report.html").read_text(encoding="utf-8")
+    assert mind("report", tmp_path / "2", tmp_path / "4", "--vary", "train.batch", "--out", tmp_path / "no") == 2
+
+
+@pytest.mark.parametrize(
+    ("vary", "trained", "names"),
+    [
+        ("sampler.steps=1,2", ["gim", "recent"], ["gim @ sampler.steps=1", "recent @ sampler.steps=2"]),
+        ("objective.weight=0.05,1", ["gim", "recent", "gim"], ["gim @ objective.weight=1.0", "recent"]),
+        ("world.context=6,8", ["gim", "recent"] * 2, ["gim @ world.context=6", "mean @ world.context=8"]),
+    ],
+)
+def test_vary_trains_only_what_the_setting_reaches(vary, trained, names, tmp_path, trainings):  # noqa: F811
+    found = harness.run("gim,recent", steps=2, vary=vary, out=tmp_path, **SMALL)
+    assert trainings == trained and all(found.row(name) for name in names)
+    assert len({row.metrics["psnr"] for row in found.rows if row.name.startswith("gim")}) == 2
+
+
+def test_a_bad_value_of_vary_is_found_before_any_training(tmp_path, capsys):
+    assert mind(*QUICK, "--vary", "backbone=wan,wam", "--out", tmp_path / "out") == 2
+    assert "unknown backbone 'wam'" in errors(capsys)[0] and not (tmp_path / "out").exists()
+
+
+def test_a_memory_without_weights_is_tried_on_anothers_backbone(tmp_path, capsys):
+    assert mind("--memory", "uniform", *QUICK, "--out", tmp_path / "a") == 0
+    words = [
+        "--checkpoint",
+        tmp_path / "a/rows/uniform/seed-0/checkpoint",
+        *QUICK,
+        "--steps",
+        0,
+        "--out",
+        tmp_path / "b",
+    ]
+    assert mind(*words, "--memory", "uniform,recent") == 0
+    found = rows(tmp_path / "b")
+    assert found["uniform"]["metrics"] == rows(tmp_path / "a")["uniform"]["metrics"]
+    assert found["recent [on uniform's backbone]"]["kept"]["not-mind-mem-test-0000"][0] == [6, 7, 8, 9]
+    assert mind(*words, "--memory", "gim") == 2 and "gim has weights of its own" in errors(capsys)[0]
+
+
+def test_training_shows_its_losses_and_validation_and_changes_no_weight(tmp_path, capsys, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {"MODE": "offline", "SILENT": "true", "ERROR_REPORTING": "false"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    watched = [*sets(monitor__clips=2, monitor__times=2), "--log", "tensorboard", "--log", "wandb"]
+    assert mind(*QUICK, "--steps", 4, *watched, "--out", tmp_path / "a") == 0
+    row = rows(tmp_path / "a")["gim"]
+    assert f"geometry {row['curve'][-1]['geometry']:.3g}, validation" in capsys.readouterr().err
+    samples = list(tmp_path.glob("a/rows/gim/seed-0/validation/step-[24]/*.mp4"))
+    assert len(samples) == 4 and all("validation" in path.name for path in samples)
+
+    events = EventAccumulator(str(tmp_path / "a/logs/gim-seed-0")).Reload()
+    assert [event.value for event in events.Scalars("loss/flow")] == pytest.approx([p["flow"] for p in row["curve"]])
+    logged = [(event.step, pytest.approx(event.value)) for event in events.Scalars("validation/psnr")]
+    assert [(point["step"], point["psnr"]) for point in row["validation"]] == logged and events.Tags()["images"]
+    assert b"validation/psnr" in next(tmp_path.glob("a/wandb/offline-run-*/*.wandb")).read_bytes()
+    page = (tmp_path / "a/report.html").read_text(encoding="utf-8")
+    assert all(title in page for title in ("Training loss: flow", "Training loss: geometry", "Validation during"))
+
+    assert mind(*QUICK, "--steps", 4, "--out", tmp_path / "b") == 0
+    assert rows(tmp_path / "b")["gim"]["weights"] == row["weights"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"world.validation": True}, {"data.hold_out": 1}])
+def test_monitored_clips_are_neither_trained_nor_tested_on(settings):
+    from benchmarks.experiment.plan import make_plan
+
+    splits = make_plan(Request(memory="recent", settings=TINY | {"monitor.clips": 2} | settings)).splits
+    assert splits.monitored and not {clip.digest for clip in splits.monitored} & {clip.digest for clip in splits.clips}
+
+
+def test_a_memorys_own_loss_is_logged_and_an_objective_without_a_teacher_gets_none(tmp_path):
+    class Quiet(memops.Objective):
+        needs_teacher = False
+
+        def forward(self, evidence):
+            assert evidence.features is None
+            return evidence.memory.values.square().mean()
+
+    class Tidy(memops.MemoryOperator):
+        objectives = (Quiet,)
+
+        def read(self, state, target, embed, generator):
+            return self.select(state, [-1], embed)
+
+        def losses(self, state, history, embed):
+            return {"size": embed.patches(history.latents).abs().mean()}
+
+    row = harness.run(Tidy, steps=2, out=tmp_path, **SMALL).rows[0]
+    assert set(row.curve[0]) == {"step", "flow", "quiet", "size"} and row.teacher is None
+    assert not (tmp_path / "cache/features").exists()
+
+
+def test_the_report_shows_all_that_gims_pruning_kept(tmp_path):
+    found = harness.run("gim:keep=6", steps=1, out=tmp_path, **SMALL)
+    row, (clip, _) = found.rows[0], harness.load_clips(settings=TINY)
+    assert row.kept[clip.name][0] == memops.prune(clip.cameras.take(slice(10)), 6)[0].tolist()
+    assert (tmp_path / row.glimpses[clip.name]).exists()
+    assert "The frames that gim [keep=6] drew on" in (tmp_path / "report.html").read_text(encoding="utf-8")
