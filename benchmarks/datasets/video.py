@@ -26,6 +26,7 @@ MAX_SIDE = 8192
 T = TypeVar("T")
 Colour = tuple[int, int, int]
 WHITE = (255, 255, 255)
+_USUAL_RATE = 24
 _SMALL_PIXELS = 2**16
 _THREADED_PIXELS = 2**18
 # FFmpeg's numbers for colour tags.
@@ -118,11 +119,20 @@ def probe(path: Path) -> VideoInfo:
         return VideoInfo(
             frames=count,
             size=(height, width),
-            fps=Fraction(stream.average_rate or 24).limit_denominator(1001),
+            fps=Fraction(stream.average_rate or _USUAL_RATE).limit_denominator(1001),
             pixel_aspect=1 / aspect if _quarter_turns(first) % 2 else aspect,
             hdr=_HDR_TRANSFERS.get(stream.codec_context.color_trc),
             has_alpha=_has_alpha(first),
         )
+
+
+def times(path: Path) -> np.ndarray:
+    """[F]: the seconds from the first frame to each. Phones vary their rate."""
+    with _open(path) as (container, stream):
+        stamps = [packet.pts for packet in container.demux(stream) if packet.size > 0 and not packet.is_discard]
+        if None in stamps:
+            return np.arange(len(stamps)) / float(stream.average_rate or _USUAL_RATE)
+        return (np.sort(stamps) - min(stamps)) * float(stream.time_base)
 
 
 def read(path: Path, start: int = 0, stop: int | None = None, background: Colour = WHITE) -> Iterator[Tensor]:

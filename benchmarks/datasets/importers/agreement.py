@@ -1,58 +1,46 @@
 """Warnings where a clip's poses, keys and video do not tell the same story."""
 
+import shlex
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 
-import numpy as np
-
-from ...evaluation.estimators.direct import Direct, DirectConfig
-from ...evaluation.metrics.poses import steps
 from ...experiment.progress import say
 from ..clip import Clip
+from ..records import KEYS
+from . import jumps, motion
 
-_WINDOW = 25
-_LEAST_TURN, _LEAST_MOVE = np.radians(0.3), 0.005
-"""A frame, on average. Less than this cannot be told from the estimator's noise."""
+_TONE_MAP = (
+    "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.8:desat=0,"
+    "zscale=t=bt709:m=bt709:r=tv,format=yuv420p"
+)
+"""HDR video puts a white wall at 203 nits."""
 
 
-def _agreement(seen: np.ndarray, recorded: np.ndarray) -> float:
-    """The cosine between two sequences of vectors."""
-    return float((seen * recorded).sum() / (np.linalg.norm(seen) * np.linalg.norm(recorded) + 1e-12))
+def hdr_warning(path: Path, curve: str) -> str:
+    converted = path.with_name(f"{path.stem}-sdr.mp4")
+    words = ["ffmpeg", "-i", str(path), "-vf", _TONE_MAP, "-fps_mode", "passthrough", "-crf", "12", str(converted)]
+    return f"{path}: is HDR ({curve}), and will look grey and flat. Convert it first: {shlex.join(words)}"
 
 
-def disagreement(clip: Clip) -> str | None:
-    """Estimates the motion where the poses turn most, and where they move most, and compares."""
-    if len(clip) < 3:
-        return None
-    turns, moves = steps(clip.cameras.c2w[0].numpy())
-    length = min(_WINDOW, len(clip)) - 1
-    for kind, recorded, least in (("turn", turns.as_rotvec(), _LEAST_TURN), ("move", moves, _LEAST_MOVE)):
-        # A turn hides a move, and neither can be followed across a jump.
-        amount = np.linalg.norm(recorded, axis=1)
-        merit = amount * (turns.magnitude() < np.radians(20)) / (1 + (kind == "move") * 50 * turns.magnitude())
-        start = int(np.convolve(merit, np.ones(length), "valid").argmax())
-        if amount[start : start + length].mean() < least:
-            continue
-        frames = clip.pixels(None, start, start + length + 1)
-        estimate = Direct(DirectConfig())(frames, clip.cameras.intrinsics[0, start])
-        turn, move = steps(estimate.cameras.c2w[0].numpy())
-        found = _agreement(turn.as_rotvec() if kind == "turn" else move, recorded[start : start + length])
-        if found < (0.7 if kind == "turn" else 0.0):
-            return f"the poses {kind} one way and the video another at frames {start}-{start + length}"
-    return None
+def doubts(clip: Clip) -> list[str]:
+    """What seems wrong with the clip's poses, each with its likely cause."""
+    return [found for found in (jumps.doubt(clip), motion.doubt(clip)) if found]
 
 
 def warn(clip: Clip, decode_all: bool, where: object = None) -> None:
     if decode_all:
         deque(clip.pixels(), maxlen=0)
-    if found := disagreement(clip):
-        say(f"warning: {where or clip.folder}: {found}. Check the axes, and that the poses are camera-to-world.")
+    if clip.folder and clip.footage.info.hdr:
+        say(f"warning: {hdr_warning(clip.folder / 'video.mp4', clip.footage.info.hdr)}")
+    for found in doubts(clip):
+        say(f"warning: {where or clip.folder or clip.name}: {found}")
 
 
 def warn_of_records(clips: Sequence[Clip]) -> None:
-    def level(clip: Clip) -> bool:
+    def tilts_in_vain(clip: Clip) -> bool:
         heights = clip.cameras.rotations[0, :, 1, 2]
-        return bool(clip.actions[:, 2].any() and heights.max() - heights.min() < 1e-6)
+        return bool(clip.actions[:, KEYS.index("ud")].any() and heights.max() - heights.min() < 1e-6)
 
-    if found := list(filter(level, clips)):
+    if found := list(filter(tilts_in_vain, clips)):
         say(f"warning: in {len(found)} clips, such as {found[0].folder}, 'ud' is pressed and the pitch never changes")

@@ -52,6 +52,16 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise MemopsError(f"{path}: is damaged, too large or not an image ({one_line(error)})") from None
 
 
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def is_depth(path: Path) -> bool:
+    """Whether it is a 16- or 32-bit grey image, as depth maps are."""
+    with opened(path) as image:
+        return _is_deep_grey(image)
+
+
 def is_turned(path: Path) -> bool:
     """Whether an EXIF tag asks viewers to turn or mirror the stored pixels."""
     with opened(path) as image:
@@ -66,7 +76,7 @@ def is_transparent(path: Path) -> bool:
 def read(path: Path, upright: bool = True, background: video.Colour = video.WHITE) -> Tensor:
     """[H, W, 3]: turned as its EXIF tag says if `upright`, and laid over `background`."""
     with opened(path) as stored:
-        if stored.mode.startswith(("I", "F")):
+        if _is_deep_grey(stored):
             raise MemopsError(f"{path}: is a 16- or 32-bit grey image, perhaps depth. Give 8-bit frames only.")
         image = ImageOps.exif_transpose(stored) if upright else stored
         if image.has_transparency_data:

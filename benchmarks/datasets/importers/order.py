@@ -1,13 +1,20 @@
 """The order of numbered files, and the times that their names give."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
+
+from memops import MemopsError
 
 T = TypeVar("T")
 _WHOLE = re.compile(r"([0-9]{1,30})")
 _DECIMAL = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?)")
+_LARGEST_COUNT = 10**6
 _FRACTION = re.compile(r"[0-9]\.([0-9]+)")
 
 
@@ -33,10 +40,31 @@ def in_order(items: Iterable[T], name: Callable[[T], str]) -> list[T]:
     return sorted(items, key=lambda item: natural(name(item), number))
 
 
-def numbers_in(stems: Sequence[str]) -> list[Decimal] | None:
-    """The one number that changes from name to name, or None if there is no such number."""
+def largest_series(files: Iterable[Path]) -> list[Path]:
+    """In order, the files whose names differ only in their numbers. That leaves out a K.txt among the poses."""
+    series = defaultdict(list)
+    for path in files:
+        if _DECIMAL.search(path.stem):
+            series[_DECIMAL.sub("#", path.name)].append(path)
+    groups = sorted(series.values(), key=len, reverse=True)
+    if len(groups) > 1 and len(groups[0]) == len(groups[1]):
+        one, other = groups[0][0], groups[1][0]
+        raise MemopsError(f"{one.parent}: has files like {one.name} and like {other.name}. Keep one kind in it.")
+    return in_order(groups[0], lambda path: path.name) if groups else []
+
+
+def numbers_in(stems: Sequence[str]) -> np.ndarray | None:
+    """[N]: the one number that changes from name to name, if there is such a number and it only grows."""
     found = [_DECIMAL.findall(stem) for stem in stems]
     if len({len(numbers) for numbers in found}) != 1 or _has_counters(stems):
         return None
     changing = [column for column in zip(*found) if len(set(column)) > 1]
-    return [Decimal(text) for text in changing[0]] if len(changing) == 1 else None
+    if len(changing) != 1:
+        return None
+    numbers = np.array([float(text) for text in changing[0]])
+    return numbers if (np.diff(numbers) > 0).all() else None
+
+
+def are_times(numbers: np.ndarray) -> bool:
+    """Whether the numbers in some names are times, and not a count of frames."""
+    return bool((numbers != numbers.round()).any() or (numbers[-1] > _LARGEST_COUNT and np.diff(numbers).min() > 1))

@@ -1,11 +1,10 @@
-"""Text files of numbers, as programs, editors and spreadsheets save them."""
+"""Lines and cells of text files, as programs, editors and spreadsheets save them."""
 
+import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from memops import MemopsError
 from memops.storage import read_bytes
@@ -13,6 +12,11 @@ from memops.storage import read_bytes
 from ..video import MAX_FRAMES
 
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NO_VALUE = re.compile(r"[-+]?(nan|inf(inity)?|#?n/a|#[a-z/0]+[!?])", re.IGNORECASE)
+_COMMENT = re.compile(r'"?#(?!N/A\b|[A-Z/0]+[!?][,;\t])|```')
+_MAX_LINES = 8 * MAX_FRAMES
+_MAX_DIGITS = 64
+_LARGEST = 1e30
 
 
 def read_lines(path: Path, limit: int = 512 * 2**20) -> Iterator[tuple[int, str]]:
@@ -21,68 +25,57 @@ def read_lines(path: Path, limit: int = 512 * 2**20) -> Iterator[tuple[int, str]
     # Only a comment or an image's name can hold more than ASCII, and a number with U+FFFD in it is refused.
     text = content.decode(json.detect_encoding(content), errors="replace")
     for number, line in enumerate(re.finditer(r"([^\r\n]*)(\r\n?|\n|$)", text), 1):
-        if number > 8 * MAX_FRAMES:
-            raise MemopsError(f"{path}: is over the limit of {8 * MAX_FRAMES} lines")
-        if stripped := line[1].strip():
-            yield number, stripped
+        if number > _MAX_LINES:
+            raise MemopsError(f"{path}: is over the limit of {_MAX_LINES} lines")
+        if line[1].strip():
+            yield number, line[1].strip(" ")
 
 
 def is_comment(text: str) -> bool:
     """A spreadsheet's #N/A or #DIV/0! in the first cell is a bad number, and no comment."""
-    return bool(re.match(r'"?#(?!N/A\b|[A-Z/0]+[!?][,;\t])', text))
+    return bool(_COMMENT.match(text.lstrip()))
 
 
-def numbers(fields: Sequence[str], path: Path, line: int) -> list[float]:
-    for field in fields:
-        if len(field) > 64 or not _NUMBER.fullmatch(field) or not abs(float(field)) < 1e30:
-            raise MemopsError(f"{path}, line {line}: {field!r:.40} is not a finite number")
-    return [float(field) for field in fields]
+def is_missing(cell: str) -> bool:
+    """Whether this is what a program writes where it has no number."""
+    return bool(_NO_VALUE.fullmatch(cell))
 
 
-def _fields(text: str) -> list[str]:
-    """Where semicolons or blanks part the fields, a comma between digits is a decimal point."""
-    text = re.sub(r"(?<![^,;\t])\"([-+]?[0-9]+),([0-9eE+-]+)\"", r"\1.\2", text).replace('"', "").strip(",; \t")
-    if ";" in text or (re.search(r"\s", text) and not re.search(r",\s|\s,", text)):
-        return re.split(r"\s*;\s*|\s+", text.replace(",", "."))
-    return re.split(r"\s*,\s*", text) if text else []
+def _plain(cell: str) -> str:
+    return cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
 
 
-def _columns(header: list[str], names: Sequence[str], path: Path) -> list[int] | None:
-    """Where a header has each of `names`, or None if it does not have them all."""
-    titles = [title.lower() for title in header]
-    found = [next((i for i, title in enumerate(titles) if title in name.split("|")), -1) for name in names]
-    if names and -1 not in found:
-        return found
-    if len(header) == len(names) and any(place not in (-1, usual) for usual, place in enumerate(found)):
-        expected = " ".join(name.partition("|")[0] for name in names)
-        raise MemopsError(f"{path}: its header has another order than '{expected}'. Give the columns those names.")
-    return None
+def is_numeric(cell: str) -> bool:
+    """Whether a cell holds a number, or stands for one. It may have a decimal comma."""
+    return bool(_NUMBER.fullmatch(_plain(cell))) or is_missing(cell)
 
 
-def table(path: Path, *widths: int, names: Sequence[str] = ()) -> np.ndarray:
-    """Rows of one of these widths. A first line that holds no number, or the last comment above it, is a header.
+def numbers(cells: Sequence[str], path: Path, line: int) -> list[float]:
+    values = []
+    for cell in cells:
+        plain = _plain(cell)
+        if not cell:
+            raise MemopsError(f"{path}, line {line}: has an empty cell where a number should be")
+        if len(cell) > _MAX_DIGITS or not _NUMBER.fullmatch(plain) or not abs(float(plain)) < _LARGEST:
+            raise MemopsError(f"{path}, line {line}: {cell!r:.40} is not a finite number. Write it as in -1234.5.")
+        values.append(float(plain))
+    return values
 
-    If the header has all of `names` (each as "name|alias"), those columns are taken, wherever they are.
-    """
-    rows: list[list[float]] = []
-    header: list[str] = []
-    headed, columns = False, None
-    for line, text in read_lines(path, 64 * 2**20):
-        if len(text) > 4096:
-            raise MemopsError(f"{path}, line {line}: is over the limit of 4096 characters")
-        fields = _fields(text.lstrip('"# ') if is_comment(text) else text)
-        if is_comment(text) or not fields:
-            header = header if headed or not fields else fields
-            continue
-        if not headed and not any(map(_NUMBER.fullmatch, fields)):
-            header, headed = fields, True
-            continue
-        if not rows and len(header) == len(fields):
-            columns = _columns(header, names, path)
-        if len(fields) not in (expected := [len(header)] if columns else [len(rows[0])] if rows else widths):
-            raise MemopsError(f"{path}, line {line}: has {len(fields)} fields, not {' or '.join(map(str, expected))}")
-        rows.append(numbers([fields[i] for i in columns] if columns else fields, path, line))
-        headed = True
-    if not rows:
-        raise MemopsError(f"{path}: has no rows of numbers")
-    return np.array(rows)
+
+def split(text: str) -> list[str]:
+    """The cells of a line, empty ones too. Where no comma parts the cells, a comma is a decimal point."""
+    if not re.search(r"[a-df-zA-DF-Z]", text):  # the brackets of a printed matrix
+        text = re.sub(r"[][]", " ", text).strip(" ")
+    words = text.split()
+    only_numbers = len(words) > 1 and all(is_numeric(word) and not word.endswith(",") for word in words)
+    if ";" in text:
+        separator = ";"
+    elif "\t" in text and ",\t" not in text and not (only_numbers and " " in text):
+        separator = "\t"
+    elif "," in text and not only_numbers:
+        separator = ","
+    else:
+        return [word.strip('"') for word in words]
+    # Before Python 3.11, csv refuses a NUL. Like any damage, it makes its number unreadable.
+    row = csv.reader([text.replace("\0", "\N{REPLACEMENT CHARACTER}")], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in next(row)]
