@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from memops import Cameras, Chunk, Frames, MemopsError, Tokens, WorldModel, seeds
+from memops.checks import check_actions
 from memops.config import Choice, differences, structure, unstructure
 from memops.interfaces import Size
 from memops.model import ModelConfig
 from memops.registry import configure
 from memops.storage import check_format, load_strictly, read_tensors, write_tensors
-from memops.checks import check_actions
 
 from .wan_stock import Borrowed, check_plain
 from .wan_vae import WanVae, WanVaeConfig
