@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransformer3DModel
 from torch import Tensor
 
-from memops import Cameras, Frames
-from memops.attaching import attach
+from memops import Cameras, Frames, attach
 
 SIZE = (32, 48)
 LATENT_SHAPE = (16, SIZE[0] // 8, SIZE[1] // 8)

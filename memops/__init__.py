@@ -1,5 +1,6 @@
 """Interchangeable memories for video world models."""
 
+from .attaching import attach
 from .errors import MemopsError
 from .interfaces import Backbone, Chunk, Codec, Embed, Estimate, Estimator, Evidence, MemoryOperator, Objective, Teacher
 from .model import WorldModel
@@ -29,6 +30,7 @@ __all__ = [
     "Teacher",
     "Tokens",
     "WorldModel",
+    "attach",
     "create_objective",
     "create_operator",
     "create_teacher",

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import siblings
-from .interfaces import Size
+from .interfaces import MemoryOperator, Size
+from .registry import registry
 
 if TYPE_CHECKING:
     from backbones.wan_attachment import Attachment
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 def attach(
     transformer: Any,
-    memory: str,
+    memory: str | type[MemoryOperator],
     *,
     size: Size,
     memory_frames: int = 20,
@@ -21,12 +22,13 @@ def attach(
 ) -> "Attachment":
     """Give a diffusers `WanTransformer3DModel` a memory, cameras and actions, until `detach` is called on the result.
 
+    `memory` is a registered name, or a class.
     `size` is the video's (height, width) in pixels, and `memory_frames` the budget in latent frames.
     `config` holds the memory's settings, and `backbone` the Wan backbone's, such as {"cameras": "rays"}.
     """
     return siblings.load("backbones.wan_attachment").Attachment(
         transformer,
-        memory,
+        memory if isinstance(memory, str) else registry().adopt("operator", memory),
         size=size,
         memory_frames=memory_frames,
         backbone_settings=backbone or {},

@@ -8,8 +8,7 @@ import pytest
 import torch
 from helpers import ROOT, random_frames, turning, walk
 
-from memops import Chunk, Frames, MemopsError, WorldModel, list_operators, seeds
-from memops.attaching import attach
+from memops import Chunk, Frames, MemopsError, MemoryOperator, WorldModel, attach, list_operators, seeds
 from memops.config import Choice
 from memops.model import ModelConfig
 
@@ -204,6 +203,19 @@ def test_hooks_added_after_attaching_keep_working_before_and_after_detaching(sto
     remove_hook_from_module(stock)
     remembering(stock)
     assert not torch.allclose(output(stock), plain)
+
+
+def test_a_class_is_attached_without_registering_and_its_own_loss_is_at_hand(stock):
+    class First(MemoryOperator):
+        def read(self, state, target, embed, generator):
+            return self.select(state, [0], embed)
+
+        def losses(self, state, history, embed):
+            return {"size": embed.patches(history.latents).square().mean()}
+
+    attached = remembering(stock, First)
+    stock(*inputs())
+    assert attached.tokens.source.unique().tolist() == [0] and attached.losses["size"].requires_grad
 
 
 def test_a_deep_copy_has_a_memory_of_its_own(stock):

@@ -8,8 +8,7 @@ import torch
 from helpers import ROOT, small_model
 from tiny_teachers import tiny_teachers
 
-from memops import Rollout, create_objective, create_operator, create_teacher, list_operators
-from memops.attaching import attach
+from memops import Rollout, attach, create_objective, create_operator, create_teacher, list_operators
 from memops.learner import Learner
 from memops.registry import registry
 
