@@ -28,16 +28,14 @@ def edit(folder, change):
     (folder / "action.json").write_text(json.dumps(data))
 
 
-def encode(path, frames, layout, matrix=None):
-    """As another program would write it: with a colour matrix and its tag, or with PyAV's defaults and no tag."""
-    with av.open(path, "w") as container:
+def encode(path, frames, matrix=None):
+    """Frames as another program would store them: with a colour matrix's tag, or with none."""
+    with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=24, options={"crf": "0", "preset": "veryfast"})
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], layout
-        for pixels in frames:
-            frame = av.VideoFrame.from_ndarray(pixels.numpy(), format="rgb24")
-            if matrix:
-                stream.codec_context.colorspace = 1
-                frame = frame.reformat(format=layout, dst_colorspace=matrix)
+        stream.height, stream.width, stream.pix_fmt = frames[0].height, frames[0].width, "yuv444p"
+        if matrix:
+            stream.codec_context.colorspace = matrix
+        for frame in frames:
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return torch.stack(list(video.read(path)))
@@ -51,7 +49,7 @@ def test_lossless_video_gives_back_every_value(size, tmp_path):
 
 def test_the_colour_tag_leaves_small_frames_as_they_were(tmp_path):
     video.write(tmp_path / "a.mp4", noise(3), 24)
-    untagged = encode(tmp_path / "b.mp4", noise(3), "yuv444p")
+    untagged = encode(tmp_path / "b.mp4", [av.VideoFrame.from_ndarray(x, format="rgb24") for x in noise(3).numpy()])
     assert torch.equal(torch.stack(list(video.read(tmp_path / "a.mp4"))), untagged)
 
 
@@ -65,9 +63,17 @@ def test_lossy_video_is_tagged_with_the_matrix_that_made_it(size, preview, tmp_p
     assert bytes(frame.planes[0])[0] == pytest.approx(16 + 219 * 0.587, abs=1.5)
 
 
-def test_video_is_read_by_its_colour_tag(tmp_path):
-    found = encode(tmp_path / "a.mp4", noise(2), "yuv444p", matrix="ITU709")
-    assert (found.int() - noise(2).int()).abs().max() <= 2
+@pytest.mark.parametrize(
+    ("tag", "luma"), [(None, (0.299, 0.587, 0.114)), (1, (0.2126, 0.7152, 0.0722)), (9, (0.2627, 0.678, 0.0593))]
+)
+def test_video_is_read_by_its_colour_tag(tag, luma, tmp_path):
+    colour = np.array([32, 200, 64])
+    y = colour @ luma / 255
+    u, v = ((colour[i] / 255 - y) / (2 - 2 * luma[i]) for i in (2, 0))
+    frame = av.VideoFrame(32, 32, "yuv444p")
+    for plane, value in zip(frame.planes, (16 + 219 * y, 128 + 224 * u, 128 + 224 * v)):
+        plane.update(bytes([round(value)]) * plane.buffer_size)
+    assert encode(tmp_path / "a.mp4", [frame], tag)[0, 0, 0].tolist() == pytest.approx(colour, abs=2)
 
 
 def test_depth_is_read_written_and_part_of_the_digest(tmp_path):

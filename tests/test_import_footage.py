@@ -58,6 +58,7 @@ def film(path, frames=FRAMES, codec="libx264rgb", layout="rgb24", stamps=None, *
     [
         ["100.0", "100.05", "100.1", "100.15", "100.4", "101.0"],
         ["9.990000", "10.000000", "10.010000"],
+        ["v1.10_9.05", "v1.10_9.1", "v1.10_9.15"],
         ["frame2", "frame10", "frame100"],
         ["take1.8", "take1.9", "take1.10", "take1.11"],
         ["1403636579763555584", "1403636579763555585"],
@@ -121,6 +122,22 @@ def test_a_video_is_matched_by_its_own_times_from_a_stated_start(tmp_path, capsy
 def test_realestate10k_s_times_pick_its_frames_from_the_whole_video(tmp_path):
     path = footage.save_realestate10k(tmp_path / "a.txt", C2W[3:9], times=(np.arange(3, 9) / 24 * 1e6).round())
     check(imported(film(tmp_path / "a.mp4"), path, "--format", "realestate10k", out=tmp_path), slice(3, 9), 1e-5)
+
+
+def test_whole_times_number_the_frames_only_if_they_span_the_video(tmp_path, capsys):
+    keyframes = np.array([0, 2, 4, 6, 8, 11])
+    source, log = film(tmp_path / "a.mp4"), footage.save_tum(tmp_path / "log.txt", C2W[keyframes], keyframes)
+    check(imported(source, log, *TUM, out=tmp_path), tolerance=0.01)
+    footage.save_tum(log, C2W[keyframes], np.arange(6))
+    assert "has 12 frames" in refusal(capsys, source, log, *TUM, out=tmp_path)
+
+
+def test_the_images_of_another_split_are_noticed(tmp_path, capsys):
+    words = [footage.save_transforms(tmp_path / "transforms.json", C2W), "--format", "transforms", "--units", "m"]
+    for folder in ("images", "images_2", "test"):
+        imported(save_images(tmp_path / folder, FRAMES), *words, name=folder, out=tmp_path)
+    (line,) = warnings(capsys)
+    assert "names the images in 'images', and those in 'test'" in line
 
 
 def test_a_body_s_poses_become_the_camera_s(tmp_path, capsys):
@@ -301,6 +318,8 @@ def test_a_video_that_changes_size_is_refused_at_that_frame(suffix, poses, tmp_p
     stream = b"".join(film(tmp_path / "half.h264", half, "libx264", "yuv420p").read_bytes() for half in halves)
     (tmp_path / "both.h264").write_bytes(stream)
     with av.open(tmp_path / "both.h264") as joined, av.open(tmp_path / f"a{suffix}", "w") as container:
+        if not hasattr(container, "add_stream_from_template"):
+            pytest.skip("makes its input with PyAV 14 or later")
         copy = container.add_stream_from_template(joined.streams.video[0])
         for number, packet in enumerate(packet for packet in joined.demux() if packet.size):
             packet.stream, packet.time_base, packet.duration = copy, Fraction(1, 24), 1

@@ -30,7 +30,8 @@ _USUAL_RATE = 24
 _SMALL_PIXELS = 2**16
 _THREADED_PIXELS = 2**18
 # FFmpeg's numbers for colour tags.
-_BT601, _LIMITED_RANGE = 6, 1
+_BT601, _LIMITED_RANGE, _FULL_RANGE = 6, 1, 2
+_OTHER_MATRICES = (1, 4, 7, 9)  # BT.709, FCC, SMPTE 240M and BT.2020
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 # FFmpeg chooses a demuxer by content, and some of them (playlists) open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,ogg,flv,gif", "protocol_whitelist": "file"}
@@ -82,21 +83,28 @@ def laid_over(rgba: np.ndarray, background: Colour) -> np.ndarray:
     return np.array(Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB"))
 
 
-def _quarter_turns(frame: Any) -> int:
-    return round(frame.rotation / 90)
+def _quarter_turns(frame: Any, stream: Any) -> int:
+    """Before version 14, PyAV gives the rotation with the stream."""
+    degrees = frame.rotation if hasattr(frame, "rotation") else stream.side_data.get("DISPLAYMATRIX", 0)
+    return round(degrees / 90)
 
 
 def _has_alpha(frame: Any) -> bool:
     return any(component.is_alpha for component in frame.format.components)
 
 
-def _upright(frame: Any, background: Colour = WHITE) -> Tensor:
-    """PyAV converts to RGB by the frame's colour tags, and takes BT.601 where there are none."""
-    if _has_alpha(frame):
-        pixels = laid_over(frame.to_ndarray(format="rgba"), background)
-    else:
-        pixels = frame.to_ndarray(format="rgb24")
-    return torch.from_numpy(np.rot90(pixels, _quarter_turns(frame)).copy())
+def _by_its_tags(frame: Any, layout: str) -> np.ndarray:
+    """Converted by the frame's colour matrix, or by BT.601 where it names none."""
+    if frame.colorspace not in _OTHER_MATRICES:
+        return frame.to_ndarray(format=layout)
+    # PyAV 13 heeds the tag only if the output is said to have another matrix, and must then be told the range.
+    stated_range = {"src_color_range": "JPEG"} if frame.color_range == _FULL_RANGE else {}
+    return frame.to_ndarray(format=layout, dst_colorspace="ITU601", **stated_range)
+
+
+def _upright(frame: Any, stream: Any, background: Colour = WHITE) -> Tensor:
+    pixels = laid_over(_by_its_tags(frame, "rgba"), background) if _has_alpha(frame) else _by_its_tags(frame, "rgb24")
+    return torch.from_numpy(np.rot90(pixels, _quarter_turns(frame, stream)).copy())
 
 
 def probe(path: Path) -> VideoInfo:
@@ -114,13 +122,13 @@ def probe(path: Path) -> VideoInfo:
                 first = next(iter(packet.decode()), None)
         if first is None:
             raise MemopsError(f"{path}: has no frames")
-        height, width, _ = _upright(first).shape
+        height, width, _ = _upright(first, stream).shape
         aspect = Fraction(stream.sample_aspect_ratio or 1)
         return VideoInfo(
             frames=count,
             size=(height, width),
             fps=Fraction(stream.average_rate or _USUAL_RATE).limit_denominator(1001),
-            pixel_aspect=1 / aspect if _quarter_turns(first) % 2 else aspect,
+            pixel_aspect=1 / aspect if _quarter_turns(first, stream) % 2 else aspect,
             hdr=_HDR_TRANSFERS.get(stream.codec_context.color_trc),
             has_alpha=_has_alpha(first),
         )
@@ -149,7 +157,7 @@ def read(path: Path, start: int = 0, stop: int | None = None, background: Colour
                     f"{path}: frame {count - 1} is {size}, and those before it are {first_size}. Cut the video there."
                 )
             if count > start:
-                yield _upright(frame, background)
+                yield _upright(frame, stream, background)
     if stop is not None and count < stop:
         raise MemopsError(f"{path}: only {count} of {stop} frames can be decoded. Copy it again.")
 

@@ -40,6 +40,21 @@ def _matching(pattern: Path) -> list[tuple[str, Path]]:
     return [(match[1], Path(match[0])) for match in matches if match and match[1] != "__MACOSX"]
 
 
+def _sub_folders(request: ImportRequest) -> list[Path]:
+    source = request.source
+    ours = {path.resolve() for path in (request.out, request.poses, request.depth) if path}
+    folders = [path for path in layout.visible(source) if path.is_dir() and path.resolve() not in ours]
+    if any(images.find(folder) or videos_in(folder) for folder in folders):
+        return folders
+    inner = [path for folder in folders for path in layout.visible(folder) if images.find(path)]
+    hint = f" For frames further down, give a pattern: '{source / PLACEHOLDER / inner[0].name}'." if inner else ""
+    raise MemopsError(f"{source}: has no images, no videos, and no folders of either.{hint}")
+
+
+def _is_named_in(poses: Path, name: str) -> bool:
+    return PLACEHOLDER in str(poses) or any(path.stem == name for path in layout.visible(poses))
+
+
 def find_sources(request: ImportRequest) -> list[tuple[str, Path]] | None:
     """The name and the footage of each clip, or None if the source is one clip."""
     source = request.source
@@ -49,20 +64,12 @@ def find_sources(request: ImportRequest) -> list[tuple[str, Path]] | None:
             raise MemopsError(f"{source}: nothing fits this pattern")
     elif not source.is_dir() or images.find(source):
         return None
-    elif len(videos := videos_in(source)) > 1 or (videos and PLACEHOLDER in str(request.poses)):
+    elif videos := videos_in(source):
+        if len(videos) == 1 and not _is_named_in(request.poses, videos[0].stem):
+            return None
         found = [(path.stem, path) for path in videos]
-    elif videos:
-        return None
     else:
-        ours = {path.resolve() for path in (request.out, request.poses, request.depth) if path}
-        folders = [path for path in layout.visible(source) if path.is_dir() and path.resolve() not in ours]
-        if not any(images.find(folder) or videos_in(folder) for folder in folders):
-            inner = [path for folder in folders for path in layout.visible(folder) if images.find(path)]
-            hint = (
-                f" For frames further down, give a pattern: '{source / PLACEHOLDER / inner[0].name}'." if inner else ""
-            )
-            raise MemopsError(f"{source}: has no images, no videos, and no folders of either.{hint}")
-        found = [(path.name, path) for path in folders]
+        found = [(path.name, path) for path in _sub_folders(request)]
     return order.in_order(found, lambda clip: clip[0])
 
 

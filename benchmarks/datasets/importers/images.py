@@ -68,9 +68,13 @@ def is_turned(path: Path) -> bool:
         return image.getexif().get(ExifTags.Base.Orientation, _AS_STORED) > _AS_STORED
 
 
+def _has_alpha(image: Image.Image) -> bool:
+    return image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info
+
+
 def is_transparent(path: Path) -> bool:
     with opened(path) as image:
-        return image.has_transparency_data and np.array(image.convert("RGBA"))[..., 3].min() < 255
+        return _has_alpha(image) and np.array(image.convert("RGBA"))[..., 3].min() < 255
 
 
 def read(path: Path, upright: bool = True, background: video.Colour = video.WHITE) -> Tensor:
@@ -79,7 +83,7 @@ def read(path: Path, upright: bool = True, background: video.Colour = video.WHIT
         if _is_deep_grey(stored):
             raise MemopsError(f"{path}: is a 16- or 32-bit grey image, perhaps depth. Give 8-bit frames only.")
         image = ImageOps.exif_transpose(stored) if upright else stored
-        if image.has_transparency_data:
+        if _has_alpha(image):
             return torch.from_numpy(video.laid_over(np.array(image.convert("RGBA")), background))
         return torch.from_numpy(np.array(image.convert("RGB")))
 

@@ -15,7 +15,6 @@ T = TypeVar("T")
 _WHOLE = re.compile(r"([0-9]{1,30})")
 _DECIMAL = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?)")
 _LARGEST_COUNT = 10**6
-_FRACTION = re.compile(r"[0-9]\.([0-9]+)")
 
 
 def natural(name: str, number: re.Pattern[str] = _WHOLE) -> list[Any]:
@@ -28,7 +27,9 @@ def _has_counters(names: Iterable[str]) -> bool:
 
     Programs print a fraction to a fixed length, or else without its trailing zeros.
     """
-    fractions = [digits for name in names for digits in _FRACTION.findall(name)]
+    decimals = [set(_DECIMAL.findall(name)) for name in names]
+    changing = set().union(*decimals) - set.intersection(*decimals) if decimals else set()
+    fractions = [decimal.partition(".")[2] for decimal in changing if "." in decimal]
     padded = any(len(digits) > 1 and digits.endswith("0") for digits in fractions)
     return padded and len({len(digits) for digits in fractions}) > 1
 

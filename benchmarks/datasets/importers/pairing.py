@@ -15,17 +15,16 @@ from .trajectory import Poses
 
 Paired = tuple[np.ndarray, Poses]
 """The indices of the frames that have a pose, and their poses."""
+_KEYFRAME_SPAN = 0.8
 _SLOWEST_LOG = 2.0
 """Seconds a pose. A slower log is probably not in seconds."""
 
 
-def _count_error(source: Source, poses: Poses, path: Path, hint: str = "") -> MemopsError:
-    return MemopsError(f"{source.path}: has {source.info.frames} frames, and {path} has {len(poses.c2w)} poses{hint}")
-
-
 def _in_order(source: Source, poses: Poses, path: Path, hint: str = "") -> Paired:
     if source.info.frames != len(poses.c2w):
-        raise _count_error(source, poses, path, hint)
+        raise MemopsError(
+            f"{source.path}: has {source.info.frames} frames, and {path} has {len(poses.c2w)} poses{hint}"
+        )
     return np.arange(source.info.frames), poses
 
 
@@ -61,6 +60,10 @@ def _by_name(source: Source, poses: Poses, path: Path) -> Paired:
     chosen = _of_this_camera(source, names, path)
     if source.images is None:
         return _in_order(source, poses.take(chosen), path, ". Import the images that the poses name.")
+
+    here, named = source.path.resolve(), names[chosen[0]].parent.name
+    if named and not here.name.startswith(named) and (here.parent / named).is_dir():  # images_2 is images, halved
+        say(f"warning: {path}: names the images in '{named}', and those in '{here.name}' are taken in their place")
 
     # Blender's names have no suffix, and images are often converted after they were posed.
     files = source.images.files
@@ -119,32 +122,38 @@ def _at_times(source: Source, poses: Poses, times: np.ndarray, path: Path) -> Pa
     return frames, found
 
 
-def _by_time(source: Source, poses: Poses, path: Path, start_time: float | None, video_clock: bool) -> Paired:
+def _are_keyframes(log: np.ndarray, numbers: np.ndarray) -> bool:
+    """Whether the times are the numbers of some frames, from start to end. 0, 1, 2, ... may only count the poses."""
+    spread = np.ptp(log) >= max(len(log), _KEYFRAME_SPAN * np.ptp(numbers))
+    return bool(spread and np.isin(log, numbers).all())
+
+
+def _from_start(source: Source, poses: Poses, path: Path, start_time: float) -> Paired:
+    assert poses.times is not None
+    if timing.step(poses.times) > _SLOWEST_LOG:
+        raise MemopsError(f"{path}: its times seem not to be seconds. State their unit in a header, as in t[ms].")
+    numbers, elapsed = source.numbers, None
+    if numbers is not None and order.are_times(numbers):
+        elapsed = timing.on_clock_of(numbers - numbers[0], poses.times - poses.times[0])
+    return _at_times(source, poses, start_time + (source.seconds() if elapsed is None else elapsed), path)
+
+
+def _by_time(source: Source, poses: Poses, path: Path, video_clock: bool) -> Paired:
     assert poses.times is not None
     log, numbers = poses.times, source.numbers
     same_count = source.info.frames == len(log)
-    named_by_time = numbers is not None and order.are_times(numbers)
-    if start_time is not None:
-        if timing.step(log) > _SLOWEST_LOG:
-            raise MemopsError(f"{path}: its times seem not to be seconds. State their unit in a header, as in t[ms].")
-        seconds = source.seconds()
-        if numbers is not None and named_by_time:
-            elapsed = timing.on_clock_of(numbers - numbers[0], log - log[0])
-            seconds = seconds if elapsed is None else elapsed
-        return _at_times(source, poses, start_time + seconds, path)
-    if numbers is not None and named_by_time:
+    if numbers is not None and order.are_times(numbers):
         times = timing.on_clock_of(numbers, log)
         if times is not None or not same_count:
             return _at_times(source, poses, numbers if times is None else times, path)
         say(f"warning: {path}: its times are not those in the images' names, so poses and frames are paired in order")
-    if not same_count:
-        if video_clock and source.images is None:
-            seconds = source.seconds()
-            if log[-1] <= seconds[-1] + timing.step(seconds):
-                return _at_times(source, poses, seconds, path)
-        elif numbers is not None and (log == log.round()).all() and np.isin(log, numbers).mean() > 0.5:
-            say(f"note: {path}: its times are whole numbers, and are taken as the numbers of frames")
-            return _at_times(source, poses, numbers, path)
+    if not same_count and video_clock and source.images is None:
+        seconds = source.seconds()
+        if log[-1] <= seconds[-1] + timing.step(seconds):
+            return _at_times(source, poses, seconds, path)
+    if not same_count and numbers is not None and _are_keyframes(log, numbers):
+        say(f"note: {path}: its times are whole numbers, and are taken as the numbers of frames")
+        return _at_times(source, poses, numbers, path)
     hint = ". To match them by time, name the images by their times, or give the first frame's time as --start-time."
     return _in_order(source, poses, path, hint)
 
@@ -155,8 +164,10 @@ def pair(source: Source, poses: Poses, path: Path, start_time: float | None, vid
         raise MemopsError(f"{path}: has no times. Leave out --start-time.")
     if poses.names is not None:
         frames, poses = _by_name(source, poses, path)
+    elif start_time is not None:
+        frames, poses = _from_start(source, poses, path, start_time)
     elif poses.times is not None:
-        frames, poses = _by_time(source, poses, path, start_time, video_clock)
+        frames, poses = _by_time(source, poses, path, video_clock)
     elif poses.numbers is not None:
         frames, poses = _by_frame_number(source, poses, path)
     else:

@@ -84,6 +84,4 @@ def open_source(path: Path, fps: Fraction, upright: bool, background: video.Colo
         return Source(path, found.info, background, found)
     if len(videos := videos_in(path)) == 1:
         return open_source(videos[0], fps, upright, background)
-    inner = [folder.name for folder in layout.visible(path) if images.find(folder)]
-    hint = f" There are images in its {', '.join(inner[:5])}: give that folder." if inner else ""
-    raise MemopsError(f"{path}: has no images ({' '.join(images.FORMATS)}), and {len(videos)} videos.{hint}")
+    raise MemopsError(f"{path}: has no images ({' '.join(images.FORMATS)}), and {len(videos)} videos")

@@ -25,7 +25,8 @@ def read_text(path: Path) -> np.ndarray:
     rows = read_table(path, (16, 12, 4)).values
     if rows.shape[1] > 4:
         return rows.reshape(len(rows), -1, 4)
-    if len(rows) % 3 == 0 and not (np.abs(rows[3::4, 3] - 1) < 1e-4).any():  # no line ends a 4×4 matrix
+    corners = np.isclose(rows[3::4, 3], 1)  # of 4×4 matrices, by row or by column
+    if len(rows) % 3 == 0 and 2 * corners.sum() <= len(corners):
         return rows.reshape(-1, 3, 4)
     if len(rows) % 4:
         raise MemopsError(f"{path}: {len(rows)} rows of 4 numbers are not a whole number of matrices")
