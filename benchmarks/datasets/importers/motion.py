@@ -59,7 +59,7 @@ def _motion(c2w: np.ndarray) -> dict[str, np.ndarray]:
 def _cosine(windows: Sequence[_Window], recorded: dict[str, np.ndarray], kind: str) -> float:
     seen = np.concatenate([window.seen[kind] for window in windows])
     stated = np.concatenate([recorded[kind][window.steps] for window in windows])
-    lengths = max(np.linalg.norm(seen), _ROUNDING) * max(np.linalg.norm(stated), _ROUNDING)
+    lengths = np.linalg.norm(seen).clip(_ROUNDING) * np.linalg.norm(stated).clip(_ROUNDING)
     return float((seen * stated).sum() / lengths)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -56,9 +57,10 @@ class Poses:
     warnings: Sequence[str] = ()
 
     def take(self, index: Sequence[int] | np.ndarray) -> "Poses":
-        arrays = {key: value for key, value in attrs.asdict(self, recurse=False).items() if type(value) is np.ndarray}
+        fields = attrs.asdict(self, recurse=False)
+        taken: dict[str, Any] = {key: value[index] for key, value in fields.items() if isinstance(value, np.ndarray)}
         names = None if self.names is None else [self.names[i] for i in index]
-        return attrs.evolve(self, names=names, **{key: value[index] for key, value in arrays.items()})
+        return attrs.evolve(self, names=names, **taken)
 
 
 @attrs.frozen(eq=False, kw_only=True)
