@@ -17,10 +17,7 @@ from .formats.matrices import read_matrices
 from .formats.quaternions import read_tartanair, read_tum
 from .formats.realestate10k import read_realestate10k
 from .formats.transforms import read_transforms
-from .order import natural
 from .trajectory import AXES, Convention, Poses
-
-__all__ = ["FORMATS", "PoseOptions", "Poses", "natural", "read_colmap", "read_poses"]
 
 _STEP_OFFER = "--step METRES scales the clip by its typical step: about 0.05 for a walk."
 
