@@ -128,6 +128,6 @@ def check_calls(cls: "type[MemoryOperator]") -> None:
         method = getattr(cls, name)
         # An inherited method that has them stays inherited, or it would hide that of a later base class.
         if getattr(method, "checked", None) is not method and not getattr(method, "__isabstractmethod__", False):
-            method = add_checks(method)
-            method.checked = method
-            setattr(cls, name, method)
+            checked: Any = add_checks(method)
+            checked.checked = checked
+            setattr(cls, name, checked)

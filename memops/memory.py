@@ -114,4 +114,4 @@ class MemoryOperator(Component, nn.Module, ABC):
         return history.take(places[(places < first) | (places >= len(history) - newest)])
 
 
-check_calls(MemoryOperator)
+check_calls(MemoryOperator)  # type: ignore[type-abstract]

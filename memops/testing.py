@@ -240,7 +240,7 @@ def check_operator(operator: str | type[MemoryOperator], **config: Any) -> None:
     cls = registry().find("operator", operator) if isinstance(operator, str) else operator
     if not (isinstance(cls, type) and issubclass(cls, MemoryOperator)):
         raise MemopsError("check_operator takes a registered name or a subclass of MemoryOperator")
-    settings = structure(config, cls.Config, cls.__name__)
+    settings: Any = structure(config, cls.Config, cls.__name__)
     faults: dict[str, str] = {}  # each fault, and the first check that met it
     with torch.device("cpu"), seeds.seeded("check"), torch.no_grad():
         for name, check in _CHECKS.items():
