@@ -72,7 +72,7 @@ class Learner(nn.Module):
         for name, loss in model.memory_losses(state, history).items():
             if name in losses:
                 raise MemopsError(f"the memory's loss '{name}' has the name of another loss. Rename it.")
-            losses[name] = _scalar(loss, f"the memory's loss '{name}'")
+            losses[name] = loss
         return losses
 
     def _remember(self, batch: Batch, generator: torch.Generator) -> tuple[Any, Frames]:

@@ -50,19 +50,32 @@ _CPU: Tree = {
     },
 }
 
+_PAPER: Tree = {
+    "model": {"base": WAN},
+    "backbone": {"name": "wan"},
+    "codec": {"name": "wan"},
+    "teacher": {"name": "vggt"},
+    "estimator": {"name": "direct"},
+    "data": {"tests": ["mem_test", "action_space_test", "mirror_test"]},
+    "world": {"train_clips": 100, "test_clips": 8, "context": 161, "future": 160},
+    "components": {},
+}
+
+# Sized for one 24 GB GPU, by counting. Its learning rate and schedule are guesses that no run has tuned.
+_GPU: Tree = _PAPER | {
+    "model": {"base": WAN, "size": [256, 448], "chunk": 8, "memory_frames": 8},
+    "sampler": {"steps": 20},
+    "train": {"steps": 1500, "batch": 8, "learning_rate": 1e-4, "warmup": 0.02, "decay": 0.2},
+    "score": {"horizon": 480},
+    "data": {"tests": ["mem_test", "action_space_test"]},
+    "components": {"backbone wan": {"lora_rank": 32, "cameras": "rays"}, "teacher vggt": {"columns": 19}},
+}
+
 PRESETS: dict[str, Tree] = {
     "cpu": _CPU,
     "cpu-long": _CPU | {"train": _CPU["train"] | {"steps": 2000}, "world": {"train_clips": 1200, "test_clips": 64}},
-    "paper": {
-        "model": {"base": WAN},
-        "backbone": {"name": "wan"},
-        "codec": {"name": "wan"},
-        "teacher": {"name": "vggt"},
-        "estimator": {"name": "direct"},
-        "data": {"tests": ["mem_test", "action_space_test", "mirror_test"]},
-        "world": {"train_clips": 100, "test_clips": 8, "context": 161, "future": 160},
-        "components": {},
-    },
+    "gpu": _GPU,
+    "paper": _PAPER,
 }
 
 _RAY_FREQUENCIES = [2.5, 5.0]

@@ -126,7 +126,8 @@ def _recoloured(rng: np.random.Generator, *parts: Frames) -> list[Frames]:
     gain = float(rng.uniform(0.7, 1.5) * rng.choice([-1, 1], p=[0.3, 0.7]))
     shift = torch.from_numpy(rng.normal(0, 0.2) + rng.normal(0, 0.1, (3, 1, 1))).float()
     centre = parts[0].latents.mean()
-    return [attrs.evolve(part, latents=(part.latents[:, :, order] - centre) * gain + centre + shift) for part in parts]
+    offset = centre * (1 - gain) + shift
+    return [attrs.evolve(part, latents=part.latents.index_select(2, order).mul_(gain).add_(offset)) for part in parts]
 
 
 def _drifted(rng: np.random.Generator, history: Frames, strength: float) -> Frames:

@@ -90,7 +90,9 @@ class FramePack(MemoryOperator):
         p, q = k * latents.shape[3] // rows, k * latents.shape[4] // columns
         padded = F.pad(latents, (0, -latents.shape[4] % q, 0, -latents.shape[3] % p, 0, 0), mode="replicate")
         cells = rearrange(padded, "b (n t) c (h p) (w q) -> b n h w (c t p q)", t=k, p=p, q=q)
-        return linear(self._gain(level) * cells.to(linear.get_parameter("weight")))
+        weight = linear.get_parameter("weight")
+        # Calling a lazy layer changes its class, which torch.compile cannot follow.
+        return F.linear(self._gain(level) * cells.to(weight), weight, linear.get_parameter("bias"))
 
     def write(self, state: Frames | None, frames: Frames, embed: Embed) -> Frames:
         slots, rows, columns = self.grid(embed)

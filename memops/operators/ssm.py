@@ -35,7 +35,7 @@ def delta_rule(state: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor,
 
     k and v are [B, heads, N, d]; β and the log decay α are [B, heads, N]. Within a chunk the corrections
     u_t = β_t (v_t - Mᵀk_t) solve one triangular system, so each chunk is an affine map of the state. All
-    chunks are solved at once, and only those maps are applied in turn.
+    chunks are solved at once, and only those maps are composed.
     """
     pad = -k.shape[2] % chunk  # a token with β = α = 0 changes nothing
     k, v, beta, decay = (
@@ -50,8 +50,21 @@ def delta_rule(state: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor,
     keys_at_end = k * (faded_in_all - faded).exp()
     added, erased = (keys_at_end.mT @ solved).split([v.shape[-1], k.shape[-1]], -1)
     kept = faded_in_all.exp() * torch.eye(k.shape[-1], device=k.device) - erased
-    for keep, add in zip(kept.unbind(2), added.unbind(2)):
-        state = keep @ state + add
+    return _apply_in_turn(state, kept, added)
+
+
+def _apply_in_turn(state: Tensor, kept: Tensor, added: Tensor) -> Tensor:
+    """The state after M ← kept · M + added for each of n maps [B, heads, n, dk, ·], in about log n rounds.
+
+    Neighbours are composed in pairs, since a long history has thousands of maps, and a GPU would idle between them.
+    """
+    while kept.shape[2]:
+        if kept.shape[2] % 2:
+            state = kept[:, :, 0] @ state + added[:, :, 0]
+            kept, added = kept[:, :, 1:], added[:, :, 1:]
+        kept_first, kept_second = kept[:, :, 0::2], kept[:, :, 1::2]
+        added = kept_second @ added[:, :, 0::2] + added[:, :, 1::2]
+        kept = kept_second @ kept_first
     return state
 
 
