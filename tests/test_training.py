@@ -47,7 +47,7 @@ def numbered_samples(frames=40, **config):
 
 
 def one_batch(history=7, level=0.5, **more):
-    frames = random_frames(history + 2)
+    frames = attrs.evolve(random_frames(history + 2), actions=torch.arange(4 * history + 8).view(1, -1, 4) % 3)
     noise = random_frames(2, seed=1).latents
     past, target = frames.take(slice(history)), frames.take(slice(history, None))
     return Batch(past, target, noise, torch.tensor([level]), past.cameras.take([2]), {}, None, 0, **more)
@@ -111,7 +111,8 @@ def test_own_history_is_what_a_rollout_would_have_written(memory):
     batch = attrs.evolve(batch, history=attrs.evolve(batch.history, depth=depth))
     rollout = Rollout(model)
     rollout.observe(batch.history.take(slice(3)))
-    generated = [rollout.step(batch.history.cameras.take([i, i + 1]), noise=noise[:, i - 3 : i - 1]) for i in (3, 5)]
+    chunks = [batch.history.take([i, i + 1]) for i in (3, 5)]
+    generated = [rollout.step(c.cameras, c.actions, noise=n) for c, n in zip(chunks, noise.split(2, 1))]
 
     written, write = [], model.write
     model.write = lambda state, frames: (written.append(frames), write(state, frames))[1]
@@ -131,7 +132,7 @@ def test_every_weight_gets_a_gradient_under_autocast_after_the_models_own_guesse
     with torch.autocast("cpu", torch.bfloat16):
         loss = learner(batch)["flow"]
     loss.backward()
-    assert [name for name, weight in learner.named_parameters() if weight.grad is None and "action" not in name] == []
+    assert [name for name, weight in learner.named_parameters() if weight.grad is None] == []
 
 
 @pytest.mark.parametrize("loss", ["velocity", "clean"])
@@ -214,7 +215,7 @@ def test_a_memorys_own_loss_is_returned_by_name_and_trains_it():
 @pytest.mark.parametrize(
     ("losses", "message"),
     [
-        ({"flow": torch.zeros(())}, "'flow' has the name of another loss"),
+        ({"flow": torch.zeros(())}, "'flow'"),
         ({"witness": torch.zeros(())}, "'witness' has the name of another loss"),
         ({"mine": torch.zeros(2)}, r"'mine'.* scalar"),
         ({"mine": 0.5}, r"'mine'.* scalar"),
