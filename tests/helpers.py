@@ -105,7 +105,7 @@ def vggt_shapes(d, layers):
 
 def outcome(out):
     """Everything of a run that must not depend on how it was run."""
-    patterns = {"weights": "rows/*/*/checkpoint/*", "videos": "rows/**/*.mp4"}
+    patterns = {"weights": "rows/*/*/checkpoint/*", "videos": "rows/**/*_data/**/*.mp4"}
     files = {kind: {p.relative_to(out): file_digest(p) for p in out.glob(glob)} for kind, glob in patterns.items()}
     assert files["videos"]
     return files | {"scores": {name: row["clips"] for name, row in rows(out).items()}}

@@ -1,7 +1,10 @@
 """A row's way from clips to a checkpoint."""
 
+import attrs
+
 from memops import Objective, Teacher, WorldModel, seeds
 from memops.learner import Learner
+from memops.model import read_config
 from memops.registry import create, registry
 
 from ..training import loop
@@ -95,7 +98,9 @@ def trained_model(experiment: Experiment, row: Row, folder: RowFolder | None = N
     if experiment.plan.checkpoint and not experiment.spec.train.steps:
         return experiment.model_to_train(row)
     checkpoint = (folder or RowFolder(row.home(experiment.out))).checkpoint
-    return WorldModel.restored(experiment.spec.with_memory(row.memory), checkpoint, False, experiment.codec)
+    stored, _ = read_config(checkpoint)  # a pretrained base has replaced the sizes that the settings give
+    config = attrs.evolve(stored, sampler=experiment.spec.model.sampler, base=experiment.spec.model.base)
+    return WorldModel.restored(config, checkpoint, released=False, codec=experiment.codec)
 
 
 def train(experiment: Experiment, row: Row) -> None:
