@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import importlib.metadata
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,13 +71,13 @@ def _why_not_downloaded(hub_id: str, revision: str | None, error: Exception) -> 
 
 def library_class(library: str, name: str, since: str) -> Any:
     """A class that `library` has from version `since`. A host project may have pinned an older one."""
-    module = importlib.import_module(library)
-    if Version(module.__version__).release < Version(since).release:
+    installed = importlib.metadata.version(library)  # an old library may not even import beside newer ones
+    if Version(installed).release < Version(since).release:
         raise MemopsError(
-            f"{name} needs {library} {since} or newer, and {module.__version__} is installed. "
+            f"{name} needs {library} {since} or newer, and {installed} is installed. "
             f"Run pip install '{library}>={since}'. The memories themselves work without it."
         )
-    return getattr(module, name)
+    return getattr(importlib.import_module(library), name)
 
 
 def load_model(cls: Any, folder: Path, **options: Any) -> Any:

@@ -43,7 +43,7 @@ def test_wans_original_download_is_told_from_the_diffusers_one(tmp_path):
 
 
 def test_the_backbone_says_which_diffusers_it_needs(monkeypatch):
-    monkeypatch.setattr("diffusers.__version__", "0.31.0")
+    monkeypatch.setattr("importlib.metadata.version", lambda library: "0.31.0")
     with pytest.raises(MemopsError, match=r"needs diffusers 0.33 or newer, and 0.31.0 is installed"):
         wan_pipeline.build_transformer(WanConfig(), 16)
 
