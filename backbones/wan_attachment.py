@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memops import Cameras, Chunk, Frames, MemopsError, Tokens, WorldModel, seeds
+from memops.calls import check_target
 from memops.checks import check_actions
 from memops.config import Choice, differences, structure, unstructure
 from memops.interfaces import Size
@@ -110,6 +111,8 @@ class Attachment(nn.Module):
 
     def observe(self, frames: Frames) -> None:
         """Add frames to the history. Their latents are [B, T, C, H, W], where diffusers' are [B, C, T, H, W]."""
+        if not isinstance(frames, Frames):
+            raise MemopsError(f"observe takes memops.Frames, not {type(frames).__name__}")
         shape = self._model.codec.latent_shape
         if frames.latents.shape[2:] != shape or not len(frames):
             raise MemopsError(
@@ -128,6 +131,7 @@ class Attachment(nn.Module):
 
         No actions means idle. `seed` is for memories that draw random numbers.
         """
+        check_target(cameras)
         shape = (*cameras.times.shape, _ACTION_AXES)
         if actions is None:
             actions = torch.zeros(shape, dtype=torch.long, device="cpu")

@@ -232,6 +232,8 @@ def test_a_deep_copy_has_a_memory_of_its_own(stock):
         (lambda model, attached: attach(model, "recent", size=SIZE), "already has a memory"),
         (lambda model, attached: attach(model.blocks, "recent", size=SIZE), "not a ModuleList"),
         (lambda model, attached: attached.observe(random_frames(16, (3, 4, 6))), r"transpose\(1, 2\)"),
+        (lambda model, attached: attached.observe(inputs()[0]), "takes memops.Frames"),
+        (lambda model, attached: attached.aim(torch.eye(4)), "must be memops.Cameras"),
         (lambda model, attached: attached.aim(walk(3)) or output(model), "num_frames=9"),
         (lambda model, attached: attached.aim(walk(2), torch.zeros(1, 3, 4)), "actions must have shape"),
         (lambda model, attached: attached.forget() or attached.observe(history()) or output(model), "Call aim"),
