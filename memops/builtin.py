@@ -34,7 +34,11 @@ def memops_backbones() -> dict[str, Lazy]:
 
 @hookimpl
 def memops_codecs() -> dict[str, Lazy]:
-    return {"wan": Lazy("backbones.wan_vae", "WanVae"), "thumbnail": Lazy("backbones.thumbnail", "Thumbnail")}
+    return {
+        "wan": Lazy("backbones.wan_vae", "WanVae"),
+        "thumbnail": Lazy("backbones.thumbnail", "Thumbnail"),
+        "learned": Lazy("backbones.autoencoder", "Autoencoder"),
+    }
 
 
 @hookimpl
@@ -50,6 +54,11 @@ def memops_estimators() -> dict[str, Lazy]:
 def memops_datasets() -> dict[str, Lazy]:
     return {
         "room": Lazy("benchmarks.datasets.worlds.clips", "RoomWorld"),
+        "walls": Lazy("benchmarks.datasets.worlds.walls", "Walls"),
+        "gap": Lazy("benchmarks.datasets.worlds.gap", "Gap"),
+        "change": Lazy("benchmarks.datasets.worlds.change", "Change"),
+        "noise": Lazy("benchmarks.datasets.worlds.noise", "Noise"),
+        "suite": Lazy("benchmarks.datasets.worlds.suite", "Suite"),
         "doom": Lazy("benchmarks.datasets.doom", "Doom"),
     }
 

@@ -16,6 +16,7 @@ COMMANDS = {
     "run": "train, roll out, score and report (the default)",
     "check": "check data, settings, weights and disk space, and plot each clip's path",
     "score": "score any model's predictions",
+    "recall": "measure what each memory keeps, with no training",
     "generate": "turn a checkpoint and one clip into a video",
     "report": "merge runs into one report",
     "list": "show every memory, data set, metric and other component",

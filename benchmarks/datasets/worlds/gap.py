@@ -103,7 +103,9 @@ class Gap(World):
     task = "gap"
     label = "built-in world: gap (not MIND)"
     caption = "A hall with painted walls."
-    defaults = small_presets({"world.train_clips": 360})
+    defaults = small_presets({"world.train_clips": 360}) | {
+        "recall": {"world.context": 64, "data.gap": 1024, "world.future": 20, "world.test_clips": 16}
+    }
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         world = options.world

@@ -20,6 +20,9 @@ from .world import World
 class SuiteConfig(NoiseConfig, change.ChangeConfig, GapConfig, walls.WallsConfig):
     """The settings of all its worlds."""
 
+    same_context: bool = False
+    """Give every task `world.context` frames before the mark, of which a `gap` is a part."""
+
 
 class _Room(World):
     """The clips of `room`, with a focus like the other tasks'."""
@@ -52,14 +55,24 @@ class Suite(Dataset):
     defaults: ClassVar[dict[str, dict[str, int]]] = {
         "cpu": {"world.train_clips": 400, "world.test_clips": 16},
         "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
+        "recall": {"data.rooms": 16, "data.gap": 1024, "data.same_context": True, "world.future": 20},
     }
+
+    def _context(self, kind: type[World], context: int) -> int:
+        if not self.config.same_context:
+            return _WORLDS[kind] * context
+        if kind is not Gap:
+            return context
+        if self.config.gap is None or self.config.gap >= context:
+            raise MemopsError(f"data.same_context needs a data.gap below world.context, which is {context}")
+        return context - self.config.gap
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
         if options.perspective != "1st":
             raise MemopsError("suite has only the first person. Use --perspective 1st, or --data room.")
         tasks = []
-        for kind, times in _WORLDS.items():
-            world = attrs.evolve(options.world, context=times * options.world.context)
+        for kind in _WORLDS:
+            world = attrs.evolve(options.world, context=self._context(kind, options.world.context))
             tasks.append((kind(self.config), attrs.evolve(options, world=world)))
         if split == TRAIN:
             # No two share a number, since `noise` would repeat the pictures of `room`.

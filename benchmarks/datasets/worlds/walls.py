@@ -107,7 +107,9 @@ class Walls(World):
     task = "walls"
     label = "built-in world: walls (not MIND)"
     caption = "Rooms with painted walls."
-    defaults = small_presets({"world.context": 40 * CONTEXT_TIMES, "world.train_clips": 240})
+    defaults = small_presets({"world.context": 40 * CONTEXT_TIMES, "world.train_clips": 240}) | {
+        "recall": {"data.rooms": 16}
+    }
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         context, future = options.world.context, options.world.future
