@@ -1,14 +1,11 @@
 """A memory in a stock diffusers model. The work is done in `backbones`, which is imported only when it is needed."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import siblings
 from .interfaces import MemoryOperator, Size
 from .registry import registry
-
-if TYPE_CHECKING:
-    from backbones.wan_attachment import Attachment
 
 
 def attach(
@@ -19,12 +16,13 @@ def attach(
     memory_frames: int = 20,
     backbone: Mapping[str, Any] | None = None,
     **config: Any,
-) -> "Attachment":
+) -> Any:
     """Give a diffusers `WanTransformer3DModel` a memory, cameras and actions, until `detach` is called on the result.
 
     `memory` is a registered name, or a class.
     `size` is the video's (height, width) in pixels, and `memory_frames` the budget in latent frames.
     `config` holds the memory's settings, and `backbone` the Wan backbone's, such as {"cameras": "rays"}.
+    The result is a `backbones.wan_attachment.Attachment`.
     """
     return siblings.load("backbones.wan_attachment").Attachment(
         transformer,

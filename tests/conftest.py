@@ -33,13 +33,17 @@ def exported(tmp_path_factory):
 def pipeline(tmp_path_factory):
     """A tiny random Wan2.1 pipeline, saved by diffusers in the hub's layout."""
     from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
-    from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
     torch.manual_seed(0)
     pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyzAUE."]
+    unigram = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2))
+    unigram.pre_tokenizer = pre_tokenizers.Metaspace()
+    unigram.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     folder = tmp_path_factory.mktemp("wan")
     WanPipeline(
-        tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        tokenizer=PreTrainedTokenizerFast(tokenizer_object=unigram, pad_token="<pad>", eos_token="</s>"),
         text_encoder=UMT5EncoderModel(
             UMT5Config(vocab_size=40, d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
         ),
