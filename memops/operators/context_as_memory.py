@@ -13,6 +13,8 @@ from ..values import Cameras, Frames, Tokens
 
 TIE_BREAK = 1e-6
 """Of frames that cover the same, the newer wins even with no `recency`."""
+METRES = 4.0
+"""For `nearness`, moving this far counts as much as turning by 90°."""
 
 
 @attrs.frozen
@@ -20,6 +22,10 @@ class ContextAsMemoryConfig:
     radius: float = between(8.0, 1e-3)
     points: int = between(512, 1, 10**5)
     recency: float = between(0.2, 0)
+    nearness: float = between(0.0, 0)
+    """The penalty for a frame's distance from the targets in pose. A far camera covers much, but through walls."""
+    distrust: float = between(0.0, 0)
+    """The penalty for a generated frame. Without one, a long rollout copies its own copies."""
 
 
 class ContextAsMemory(MemoryOperator):
@@ -31,10 +37,13 @@ class ContextAsMemory(MemoryOperator):
         slots = self.grid(embed)[0]
         if len(state) <= slots:
             return self.select(state, slice(None), embed)
-        return self.select(state, self.retrieve(state.cameras, target, slots, generator), embed)
+        index = self.retrieve(state.cameras, target, slots, generator, observed=state.observed)
+        return self.select(state, index, embed)
 
     @torch.no_grad()
-    def retrieve(self, history: Cameras, target: Cameras, slots: int, generator: torch.Generator) -> Tensor:
+    def retrieve(
+        self, history: Cameras, target: Cameras, slots: int, generator: torch.Generator, observed: Tensor | None = None
+    ) -> Tensor:
         """Ascending indices [B, slots], by greedy cover of points drawn in the targets' views."""
         count, config = len(history), self.config
         history, target = history.relative_to(target.take([0])), target.relative_to(target.take([0]))
@@ -48,6 +57,10 @@ class ContextAsMemory(MemoryOperator):
         batch = torch.arange(len(sees), device="cpu")
         age = torch.arange(count - 1, -1, -1, device="cpu") / count
         penalty = (config.recency * age + TIE_BREAK * age).repeat(len(sees), 1)
+        turn = 1 - history.rotations[..., 2, 2]  # one less the cosine of the angle between the views
+        penalty += config.nearness * (history.positions.norm(dim=-1) / METRES + turn).float()
+        if observed is not None:
+            penalty += config.distrust * ~observed.cpu()
         uncovered = torch.ones_like(sees[:, 0])
         picks = [torch.full_like(batch, count - 1)]
         while len(picks) < slots:
