@@ -51,19 +51,28 @@ def test_the_eye_is_at_its_height_above_the_floor_that_depth_shows(clips):
         assert below.median() == pytest.approx(41 * 1.2 / 32, abs=0.15)
 
 
-def test_a_walk_leaves_the_sight_of_its_start_and_comes_back(clips):
+def test_a_walk_goes_away_and_comes_back_to_what_it_saw(clips):
     for clip in clips:
         away = (clip.cameras.positions[0] - clip.cameras.positions[0, 0]).norm(dim=-1)
         farthest = int(away[: clip.mark].argmax())
         assert away[farthest] > 3.5 and away[farthest:].min() < 3.5
-        # The first 38 frames are a full turn on the spot.
-        depth, cameras = visibility.depth_maps(clip, 38), clip.cameras.take(slice(38))
-        image, in_view = (part[0] for part in project(cameras, clip.cameras.positions[:, None, 38 : clip.mark]))
-        u, v = (image.clamp(0, 0.999) * torch.tensor([32, 24])).long().unbind(-1)
-        nearest_surface = depth[torch.arange(38)[:, None], v, u]
-        blocked = (nearest_surface > 0) & (nearest_surface < 0.6 * away[38 : clip.mark])
-        assert (in_view.any(0) & (blocked | ~in_view).all(0)).sum() > 10
         assert sum(age is not None for age in visibility.since_seen(clip, 60)) > 45
+
+
+def frames_out_of_sight(clip, turn=38):
+    """How many cameras of the context are hidden in every frame of the opening turn that faces them."""
+    depth, cameras = visibility.depth_maps(clip, turn), clip.cameras.take(slice(turn))
+    later = clip.cameras.positions[0, turn : clip.mark]
+    image, in_view = (part[0] for part in project(cameras, later[None, None]))
+    u, v = (image.clamp(0, 0.999) * torch.tensor([32, 24])).long().unbind(-1)
+    surface = depth[torch.arange(turn)[:, None], v, u]
+    z = cameras.rotations[0, :, :, 2] @ (later - cameras.positions[0, 0]).T
+    blocked = (surface > 0) & (surface < z - engine.DEPTH_ERROR)
+    return int((in_view.any(0) & (blocked | ~in_view).all(0)).sum())
+
+
+def test_an_indoor_walk_goes_out_of_sight_of_its_start(clips):
+    assert frames_out_of_sight(clips[0]) > 30
 
 
 def test_the_keys_are_those_that_moved_the_camera(clips):

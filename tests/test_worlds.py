@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 import pytest
 import torch
+from helpers import errors, mind, results, sets
 
 from benchmarks.datasets import visibility
 from benchmarks.datasets.base import ClipOptions, WorldConfig
@@ -20,7 +21,6 @@ from benchmarks.datasets.worlds.noise import Noise
 from benchmarks.datasets.worlds.rendering import Rendering
 from benchmarks.datasets.worlds.suite import Suite
 from benchmarks.datasets.worlds.walls import Walls
-from memops import MemopsError
 from memops.geometry import cell_centres, project, unproject
 
 SIZE = (24, 32)
@@ -174,10 +174,18 @@ def test_a_very_short_clip_is_whole_and_can_go_to_another_process(kind, context)
     assert len(visibility.since_seen(clip, 3)) == 3
 
 
-@pytest.mark.parametrize("kind", [Walls, Suite])
-def test_the_third_person_is_refused(kind):
-    with pytest.raises(MemopsError, match="only the first person"):
-        kind().clips("train", ClipOptions(perspective="3rd"))
+def test_the_third_person_is_refused(tmp_path, capsys):
+    assert mind("--data", "walls", "--perspective", "3rd", "--out", tmp_path) == 2
+    assert "no 3rd-person clips" in errors(capsys)[0]
+
+
+def test_a_run_on_the_suite_scores_each_task_and_its_pixels(tmp_path):
+    short = sets(world__train_clips=5, world__test_clips=1, world__context=16, world__future=6, data__gap=2)
+    words = ["--steps", 2, "--metrics", "psnr,task_psnr", *short, "--set", "monitor.clips=0", "--out", tmp_path]
+    assert mind("--data", "suite", "--memory", "recent", *words) == 0
+    found = {row["task"]: row["metrics"] for row in results(tmp_path)["rows"] if row["name"] == "recent"}
+    assert list(found) == ["room", "walls", "gap", "change", "noise"]
+    assert found["noise"]["task_psnr"] != found["noise"]["psnr"]
 
 
 def test_the_suite_holds_each_worlds_own_clips():

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import attrs
 
-from memops import MemopsError
 from memops.config import between
 
 from ...experiment.presets import RECIPE_FOOTAGE
@@ -35,6 +34,7 @@ class Doom(Dataset):
     Config = DoomConfig
     label = "Freedoom: Phase 2 (not MIND)"
     splits = tuple(LEVELS)
+    perspectives = ("1st",)
     has_depth = True
     has_actions = True
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
@@ -43,8 +43,6 @@ class Doom(Dataset):
     }
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
-        if options.perspective != "1st":
-            raise MemopsError("doom is recorded in the first person. Use --perspective 1st.")
         world, levels = options.world, LEVELS[split]
         counts = {TRAIN: world.train_clips, VALIDATION: self.config.validation_clips, MEMORY_TEST: world.test_clips}
         future = self.config.train_future if split == TRAIN else world.future

@@ -50,6 +50,7 @@ class Suite(Dataset):
     Config = SuiteConfig
     label = "diagnostic suite (not MIND)"
     splits = World.splits
+    perspectives = ("1st",)
     has_depth = True
     has_actions = True
     defaults: ClassVar[dict[str, dict[str, int]]] = {
@@ -68,8 +69,6 @@ class Suite(Dataset):
         return context - self.config.gap
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
-        if options.perspective != "1st":
-            raise MemopsError("suite has only the first person. Use --perspective 1st, or --data room.")
         tasks = []
         for kind in _WORLDS:
             world = attrs.evolve(options.world, context=self._context(kind, options.world.context))

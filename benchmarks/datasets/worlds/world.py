@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from memops import MemopsError, seeds
+from memops import seeds
 
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip, fingerprint
@@ -24,14 +24,13 @@ def small_presets(settings: dict[str, int]) -> dict[str, dict[str, int]]:
 
 class World(Dataset):
     splits = (TRAIN, VALIDATION, MEMORY_TEST)
+    perspectives = ("1st",)
     has_depth = True
     has_actions = True
     task: ClassVar[str]
     caption: ClassVar[str] = "A room with painted walls."
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
-        if options.perspective != "1st":
-            raise MemopsError(f"{self.task} has only the first person. Use --perspective 1st, or --data room.")
         return [self.clip(split, number, options) for number in range(clip_count(options.world, split))]
 
     @abstractmethod
