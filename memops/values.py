@@ -36,14 +36,10 @@ class _Series:
     __match_args__: tuple[str, ...]
     """The fields' names, as attrs lists them. torch.compile cannot trace attrs' own functions."""
 
-    def __setattr__(self, name: str, value: object) -> None:
-        # Each field is set once. torch.compile can trace this, and not the `__init__` of `attrs.frozen`.
-        if name not in self.__match_args__ or name in self.__dict__:
-            raise attrs.exceptions.FrozenInstanceError
-        object.__setattr__(self, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        raise attrs.exceptions.FrozenInstanceError
+    def _fill(self, **fields: object) -> None:
+        """For `__init__`, which is written out because torch.compile cannot trace the one that attrs generates."""
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         fields: dict[str, Any] = {}
@@ -88,7 +84,7 @@ def _double(values: Any) -> Tensor:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.cpu() if isinstance(tensor, Tensor) and not tensor.is_meta else tensor
+    return tensor if tensor.is_meta else tensor.cpu()
 
 
 def _broadcast(name: str, values: Tensor, *shape: int) -> Tensor:
@@ -98,7 +94,7 @@ def _broadcast(name: str, values: Tensor, *shape: int) -> Tensor:
         raise MemopsError(f"{name} of shape {list(values.shape)} do not fit cameras that need {list(shape)}") from None
 
 
-@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
+@attrs.frozen(eq=False, init=False, slots=False)
 class Cameras(_Series):
     """Pinhole cameras, in float64 on the host.
 
@@ -107,11 +103,12 @@ class Cameras(_Series):
     times: [B, T] in any unit.
     """
 
-    c2w: Tensor = attrs.field(converter=_double)
-    intrinsics: Tensor = attrs.field(converter=_double)
-    times: Tensor = attrs.field(converter=_double)
+    c2w: Tensor
+    intrinsics: Tensor
+    times: Tensor
 
-    def __attrs_post_init__(self) -> None:
+    def __init__(self, c2w: Any, intrinsics: Any, times: Any) -> None:
+        self._fill(c2w=_double(c2w), intrinsics=_double(intrinsics), times=_double(times))
         _expect("Cameras.c2w", self.c2w, "B", "T", 4, 4)
         _expect("Cameras.intrinsics", self.intrinsics, *self.c2w.shape[:2], 4)
         _expect("Cameras.times", self.times, *self.c2w.shape[:2])
@@ -161,7 +158,7 @@ class Cameras(_Series):
         return Cameras(c2w, self.intrinsics, self.times)
 
 
-@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
+@attrs.frozen(eq=False, init=False, slots=False)
 class Frames(_Series):
     """Latent frames with their cameras.
 
@@ -174,27 +171,35 @@ class Frames(_Series):
 
     latents: Tensor
     cameras: Cameras
-    actions: Tensor | None = None
-    observed: Tensor = attrs.field(converter=_on_host)
-    depth: Tensor | None = None
-    source: Tensor | None = None
+    actions: Tensor | None
+    observed: Tensor
+    depth: Tensor | None
+    source: Tensor | None
 
-    @observed.default
-    def _all_observed(self) -> Tensor:
-        _expect("Frames.latents", self.latents, "B", "T", "C", "H", "W")
-        return torch.ones(self.latents.shape[:2], dtype=torch.bool, device="cpu")
-
-    def __attrs_post_init__(self) -> None:
-        if not isinstance(self.cameras, Cameras):
-            raise MemopsError(f"Frames.cameras must be memops.Cameras, not {type(self.cameras).__name__}")
-        _expect("Frames.latents", self.latents, *self.cameras.times.shape, "C", "H", "W")
-        _expect("Frames.observed", self.observed, *self.latents.shape[:2])
-        if self.actions is not None:
-            _expect("Frames.actions", self.actions, *self.latents.shape[:2], 4)
-        if self.depth is not None:
-            _expect("Frames.depth", self.depth, *self.latents.shape[:2], "h", "w")
-        if self.source is not None:
-            _expect("Frames.source", self.source, *self.latents.shape[:2])
+    def __init__(
+        self,
+        latents: Tensor,
+        cameras: Cameras,
+        actions: Tensor | None = None,
+        observed: Any = attrs.NOTHING,
+        depth: Tensor | None = None,
+        source: Tensor | None = None,
+    ) -> None:
+        if not isinstance(cameras, Cameras):
+            raise MemopsError(f"Frames.cameras must be memops.Cameras, not {type(cameras).__name__}")
+        batch, count = cameras.times.shape
+        if observed is attrs.NOTHING:
+            observed = torch.ones(batch, count, dtype=torch.bool, device="cpu")
+        _expect("Frames.latents", latents, batch, count, "C", "H", "W")
+        _expect("Frames.observed", observed, batch, count)
+        if actions is not None:
+            _expect("Frames.actions", actions, batch, count, 4)
+        if depth is not None:
+            _expect("Frames.depth", depth, batch, count, "h", "w")
+        if source is not None:
+            _expect("Frames.source", source, batch, count)
+        observed = _on_host(observed)
+        self._fill(latents=latents, cameras=cameras, actions=actions, observed=observed, depth=depth, source=source)
 
     def __len__(self) -> int:
         return self.latents.shape[1]
@@ -218,7 +223,7 @@ class Frames(_Series):
         return super()._join(filled, concatenate)
 
 
-@attrs.define(eq=False, slots=False, on_setattr=attrs.setters.NO_OP)
+@attrs.frozen(eq=False, init=False, slots=False)
 class Tokens(_Series):
     """What a memory hands the backbone.
 
@@ -230,10 +235,13 @@ class Tokens(_Series):
 
     values: Tensor
     positions: Tensor
-    cameras: Cameras | None = None
-    source: Tensor | None = None
+    cameras: Cameras | None
+    source: Tensor | None
 
-    def __attrs_post_init__(self) -> None:
+    def __init__(
+        self, values: Tensor, positions: Tensor, cameras: Cameras | None = None, source: Tensor | None = None
+    ) -> None:
+        self._fill(values=values, positions=positions, cameras=cameras, source=source)
         _expect("Tokens.values", self.values, "B", "N", "d")
         _expect("Tokens.positions", self.positions, *self.values.shape[:2], 3)
         times = None if self.cameras is None else self.cameras.times
