@@ -94,7 +94,7 @@ def _broadcast(name: str, values: Tensor, *shape: int) -> Tensor:
         raise MemopsError(f"{name} of shape {list(values.shape)} do not fit cameras that need {list(shape)}") from None
 
 
-@attrs.frozen(eq=False, init=False, slots=False)
+@attrs.frozen(eq=False, init=False)
 class Cameras(_Series):
     """Pinhole cameras, in float64 on the host.
 
@@ -158,7 +158,7 @@ class Cameras(_Series):
         return Cameras(c2w, self.intrinsics, self.times)
 
 
-@attrs.frozen(eq=False, init=False, slots=False)
+@attrs.frozen(eq=False, init=False)
 class Frames(_Series):
     """Latent frames with their cameras.
 
@@ -223,7 +223,7 @@ class Frames(_Series):
         return super()._join(filled, concatenate)
 
 
-@attrs.frozen(eq=False, init=False, slots=False)
+@attrs.frozen(eq=False, init=False)
 class Tokens(_Series):
     """What a memory hands the backbone.
 
