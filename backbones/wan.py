@@ -15,7 +15,7 @@ from memops import Backbone, Cameras, Chunk, MemopsError, Tokens
 from memops.flow import TIMESTEPS
 from memops.geometry import cell_centres
 from memops.interfaces import LatentShape
-from memops.layers import BEARING, CameraLinear
+from memops.layers import BEARING, CameraLinear, without_autocast
 from memops.storage import load_strictly
 from memops.values import grid_positions
 
@@ -138,13 +138,18 @@ class Wan(Backbone):
         return features.unflatten(2, self.grid if self.config.cameras == "rays" else (1, 1))
 
     def _time(self, timestep: Tensor) -> Tensor:
-        """[B, 1, d]. The sinusoids are taken in float32, where close timesteps still differ."""
-        waves = self.condition_embedder.timesteps_proj(timestep.to(self.scale_shift_table.device, torch.float32))
-        return self.condition_embedder.time_embedder(waves.to(self.scale_shift_table.dtype))[:, None]
+        """[B, 1, d]. As in Wan's own code, autocast is off, so that close timesteps still differ."""
+        embedder = self.condition_embedder
+        weight = embedder.time_embedder.linear_1.weight
+        with without_autocast(weight):
+            waves = embedder.timesteps_proj(timestep.to(weight.device, torch.float32))
+            return embedder.time_embedder(waves.to(weight.dtype))[:, None]
 
     def _modulation(self, conditions: Tensor) -> Tensor:
         """[B, G, d] as each block's shifts, scales and gates [B, G, 6, d]."""
-        return self.condition_embedder.time_proj(F.silu(conditions)).unflatten(-1, (6, -1))
+        layer = self.condition_embedder.time_proj
+        with without_autocast(layer.weight):
+            return layer(F.silu(conditions).to(layer.weight.dtype)).unflatten(-1, (6, -1))
 
     def _positions(self, places: Tensor, cameras: Tensor | None, projections: Tensor | None) -> Positions:
         head_width, device = self.width // self.config.heads, self.scale_shift_table.device

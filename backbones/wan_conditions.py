@@ -10,6 +10,7 @@ from memops import Cameras, Chunk, MemopsError, Tokens
 from memops.attention import Backend
 from memops.config import between
 from memops.geometry import CAMERA_FEATURES, cell_centres, pose_features, ray_features, unreal_pose_features
+from memops.layers import without_autocast
 
 from .wan_positions import projections
 
@@ -57,7 +58,9 @@ class ActionEmbedding(nn.Module):
     def forward(self, actions: Tensor) -> Tensor:
         """[B, L, 4] codes as [B, L, d]."""
         pressed = torch.stack([actions == 1, actions == 2], -1).flatten(-2)
-        return self.proj(pressed.to(self.atom_embedding.weight) @ self.atom_embedding.weight)
+        weight = self.atom_embedding.weight
+        with without_autocast(weight):  # it is added to the timestep's embedding, and keeps that precision
+            return self.proj(pressed.to(weight) @ weight)
 
 
 def camera_features(config: WanConfig, cameras: Cameras, origin: Cameras, points: Tensor) -> Tensor:

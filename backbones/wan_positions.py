@@ -7,6 +7,7 @@ from torch import Tensor
 
 from memops import Cameras
 from memops.attention import rotary, rotary_pairs, rotate
+from memops.layers import without_autocast
 
 _BEARING_FREQUENCIES = (2.0, 4.0, 8.0)
 """In radians for a unit change in one component of a bearing."""
@@ -55,7 +56,7 @@ def _multiply(matrices: Tensor, x: Tensor) -> Tensor:
     """x [B, N, heads, head width], with each group of four in a head's first half times `matrices` [B, N, 4, 4]."""
     count = _projected_channels(x.shape[-1])
     groups = x[..., :count].float().reshape(*x.shape[:2], -1, 4)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    with without_autocast(x):
         projected = groups @ matrices.mT
     return torch.cat([projected.reshape(*x.shape[:3], count).type_as(x), x[..., count:]], -1)
 

@@ -1,6 +1,7 @@
 """Small layers that memories, objectives and backbones share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,18 @@ from .geometry import CAMERA_FEATURES
 
 DIRECTION, BEARING = slice(3, 6), slice(9, 12)
 """Where `ray_features` puts its two unit vectors."""
+
+
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    """A context in which layers on this tensor's device compute in their own precision."""
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+
+
+class Recomputable(nn.Module):
+    """Calls a function. It has no weights, and marks that call as one which training may recompute."""
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
 
 
 class CameraLinear(nn.Linear):
@@ -33,7 +46,7 @@ class CameraLinear(nn.Linear):
     def forward(self, features: Tensor) -> Tensor:
         weight = self.weight
         features = features.to(weight.device, torch.float32)
-        with torch.autocast("cuda" if weight.is_cuda else "cpu", enabled=False):
+        with without_autocast(weight):
             if self.frequencies:
                 features = self._with_waves(features)
             projected = F.linear(features, weight.float(), self.bias.float())

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from helpers import random_frames, walk
+from helpers import random_frames, turning, walk
 from test_training import SHAPE, tiny_model
 
 from backbones import wan_positions
-from memops import Cameras, Chunk, Rollout, Tokens, create_operator, prune
+from memops import Cameras, Chunk, Frames, Rollout, Tokens, create_operator, prune
 from memops.geometry import project
 from memops.layers import CameraLinear
+from memops.operators import gim
 from memops.operators.framepack import schedule
 from memops.patch_embed import PatchEmbed
 
@@ -110,6 +111,53 @@ def test_a_backbone_without_cameras_has_none_in_its_attention(camera_attention):
     wan, noisy = tiny_model(cameras="none", camera_attention=camera_attention).backbone, torch.randn(1, 2, *SHAPE)
     first, second = (wan.prepare(None, None, Chunk(walk(2, seed))) for seed in (0, 1))
     assert torch.equal(wan.denoise(first, noisy, torch.ones(1)), wan.denoise(second, noisy, torch.ones(1)))
+
+
+def test_autocast_leaves_the_timestep_and_action_embeddings_alone():
+    wan = tiny_model().backbone
+
+    def modulation():
+        return wan._modulation(wan._time(torch.tensor([988.5])) + wan.action_embedding(torch.ones(1, 2, 4)))
+
+    wanted = modulation()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(modulation(), wanted)
+
+
+def test_a_float32_gim_runs_only_its_attention_in_half_precision(monkeypatch):
+    model, frames, kernel_types = tiny_model("gim", {"float32": True}), random_frames(9), set()
+    wanted = model.recall(frames, walk(2), torch.Generator()).values
+    layer_types, attend = set(), gim.attend
+    monkeypatch.setattr(gim, "attend", lambda q, k, v, backend: (kernel_types.add(v.dtype), attend(q, k, v))[1])
+    for layer in model.memory.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _, inputs, output: layer_types.add(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = model.recall(frames, walk(2), torch.Generator()).values
+    assert (kernel_types, layer_types) == ({torch.bfloat16}, {torch.float32})
+    torch.testing.assert_close(found, wanted, atol=2e-3, rtol=0)
+
+
+def retrieved(c2w, observed, **config):
+    """The frame that context-as-memory adds to the newest, for a target at the origin."""
+    memory = create_operator("context-as-memory", width=8, latent_shape=SHAPE, budget=48, **config)
+    history = Frames(torch.zeros(1, len(c2w), *SHAPE), Cameras.from_c2w(c2w), observed=torch.tensor([observed]))
+    tokens = memory.read(history, turning([0]), PatchEmbed(8, SHAPE, patch=4), torch.Generator().manual_seed(0))
+    return tokens.source.min().item()
+
+
+def test_with_distrust_retrieval_prefers_an_observed_frame_but_not_one_that_sees_nothing():
+    c2w = turning([10, 0, 180]).c2w[0]
+    assert retrieved(c2w, [True, False, False]) == 1
+    assert retrieved(c2w, [True, False, False], distrust=1.0, nearness=1.0) == 0
+    assert retrieved(turning([120, 0, 180]).c2w[0], [True, False, False], distrust=1.0, nearness=1.0) == 1
+
+
+def test_with_nearness_retrieval_prefers_a_close_camera_to_one_that_covers_all_from_afar():
+    c2w = turning([10, 0, 180]).c2w[0].clone()
+    c2w[1, 2, 3] = -6
+    assert retrieved(c2w, [True] * 3) == 1
+    assert retrieved(c2w, [True] * 3, nearness=1.0) == 0
 
 
 def test_unseeded_queries_hold_no_frame_until_they_attend():

@@ -41,7 +41,7 @@ def numbered_samples(frames=40, **config):
     """Samples of one clip, whose latents, features and depth all hold their frame's number."""
     numbers = torch.arange(float(frames)).view(-1, 1, 1, 1)
     clip = Clip("numbered", None, walk(frames), torch.zeros(frames, 4, dtype=torch.long), mark=frames)
-    arrays = {"latents": numbers.expand(-1, *SHAPE), "features": numbers.expand(-1, 4, 6, 5), "text": None}
+    arrays = {"latents": numbers.expand(-1, *SHAPE), "features": numbers.expand(-1, 4, 6, 5), "text": torch.ones(5, 8)}
     encoded = Encoded(clip, **arrays, depth=1 + numbers[:, 0].expand(-1, 16, 24))
     return Samples([encoded], TrainConfig(**{"batch": 4, "context_dropout": 0.0} | config), chunk=2, stride=1, seed=0)
 
@@ -95,6 +95,25 @@ def test_own_history_is_whole_chunks_after_a_true_frame_in_the_share_of_steps_as
     short = numbered_samples(own_history=1.0, max_history=4)
     pairs = {(short.history_length(step), short.own_length(step)) for step in range(60)}
     assert pairs == {(2, 0), (3, 2), (4, 2)}
+
+
+def test_each_sample_of_a_batch_has_a_level_from_its_own_range():
+    for step in range(5):
+        assert (4 * numbered_samples().batch(step, range(4)).level).floor().tolist() == [0, 1, 2, 3]
+
+
+def test_recolouring_changes_the_targets_as_it_does_the_history():
+    batch = numbered_samples(recolour=True).batch(0, range(4))
+    colours = Frames.cat([batch.history, batch.target]).latents[..., 0, 0]
+    steps = colours.diff(dim=1)  # frames are numbered, so each differs from the last by the gain alone
+    torch.testing.assert_close(steps, steps[:, :1].expand_as(steps), atol=1e-4, rtol=0)
+    assert ((steps - 1).abs() > 1e-2).any()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1.0])
+def test_a_caption_is_blanked_only_by_text_dropout(dropout):
+    text = numbered_samples(text_dropout=dropout).batch(0, range(4)).text
+    assert torch.equal(text, torch.full((4, 5, 8), 1 - dropout))
 
 
 def test_drifted_frames_have_no_depth():

@@ -14,7 +14,7 @@ from ..attention import Backend, attend, rotary, rotate
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, default_heads, mlp
+from ..layers import CameraLinear, default_heads, mlp, without_autocast
 from ..pruning import KernelName, Rule, prune
 from ..values import Cameras, Frames, Tokens, grid_positions
 
@@ -36,6 +36,8 @@ class GimConfig:
     seed_cameras: bool = False
     """Each frame of the memory keeps its seed frame's camera. This turns `seed_queries` on."""
     attention: Backend = "auto"
+    float32: bool = False
+    """Under autocast, only the attention kernel runs in half precision, as in the authors' release."""
     seed_queries: bool = True
     """Add evenly spaced history frames to the queries, as the authors' release does and their paper does not."""
     query_scale: float = between(0.02, 0)
@@ -60,8 +62,8 @@ class Block(nn.Module):
         self.norm_q, self.norm_k = nn.RMSNorm(width, eps=1e-6), nn.RMSNorm(width, eps=1e-6)
         self.ffn = mlp(width, 4 * width, width)
 
-    def forward(self, z: Tensor, table: Tensor, frames: int) -> Tensor:
-        """The first `frames` frames of z [B, T, h, w, d], updated from all of them."""
+    def forward(self, z: Tensor, table: Tensor, frames: int, half: torch.dtype | None = None) -> Tensor:
+        """The first `frames` frames of z [B, T, h, w, d], updated from all of them. Attention alone runs in `half`."""
         s, (rows, columns) = self.config.stride, z.shape[2:4]
         u = self.norm_sa(z)
         if rows % s or columns % s:
@@ -73,7 +75,8 @@ class Block(nn.Module):
             rearrange(x, "b t h w (n c) -> b (t h w) n c", n=self.heads)
             for x in (self.norm_q(self.q_proj(asking)), self.norm_k(self.k_proj(cells)), self.v_proj(cells))
         )
-        mixed = attend(rotate(q, table[: q.shape[1]]), rotate(k, table), v, self.config.attention)
+        q, k = rotate(q, table[: q.shape[1]]), rotate(k, table)
+        mixed = attend(q, k, v.to(half or v.dtype), self.config.attention).type_as(v)
         update = self.o_proj(mixed.reshape(asking.shape))
         if self.config.compact_ffn:
             update = update + self.ffn(self.norm_ffn(asking + update))
@@ -121,6 +124,14 @@ class Gim(MemoryOperator):
         return self._pruned(state.cameras)
 
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
+        device = "cuda" if self.memory_queries.is_cuda else "cpu"
+        if not (self.config.float32 and torch.is_autocast_enabled(device)):
+            return self._encode(state, embed, half=None)
+        half = torch.get_autocast_dtype(device)
+        with without_autocast(self.memory_queries):
+            return self._encode(state, embed, half)
+
+    def _encode(self, state: Frames, embed: Embed, half: torch.dtype | None) -> Tokens:
         config = self.config
         index = self._pruned(state.cameras)
         kept = state.take(index)
@@ -143,8 +154,8 @@ class Gim(MemoryOperator):
         positions = torch.cat([grid_positions(slots, *cells), grid_positions(len(kept), *cells)])
         table = rotary(positions, self.width // self.heads).to(z.device)
         for block in self.blocks[:-1]:
-            z = block(z, table, frames=z.shape[1])
-        z = self.blocks[-1](z, table, frames=slots)  # nothing reads the history's rows after this
+            z = block(z, table, frames=z.shape[1], half=half)
+        z = self.blocks[-1](z, table, frames=slots, half=half)  # nothing reads the history's rows after this
 
         cameras = kept.cameras.take(seeds) if config.seed_cameras else None
         source = index[:, seeds] if seeded else None

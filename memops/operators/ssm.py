@@ -1,6 +1,6 @@
 """A state-space memory after VideoSSM (arXiv 2512.04519), adapted to hand a backbone tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, default_heads
+from ..layers import CameraLinear, Recomputable, default_heads, without_autocast
 from ..values import Cameras, Frames, Tokens
 
 _TOKENS_A_PASS = 2**15
@@ -68,13 +68,6 @@ def _apply_in_turn(state: Tensor, kept: Tensor, added: Tensor) -> Tensor:
     return state
 
 
-class Recomputable(nn.Module):
-    """Calls a function. It has no weights, and marks that call as one which training may recompute."""
-
-    def forward(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        return function(*arguments)
-
-
 class Ssm(MemoryOperator):
     """A gated delta-rule state of fixed size, which absorbs the frames that leave a local window."""
 
@@ -121,7 +114,7 @@ class Ssm(MemoryOperator):
         v = self._split(self.to_v(tokens))
         beta = self.to_beta(tokens).sigmoid()
         decay = -self.log_rate.exp() * F.softplus(self.to_decay(tokens))
-        with torch.autocast("cuda" if k.is_cuda else "cpu", enabled=False):
+        with without_autocast(k):
             return delta_rule(matrix, k, v, beta.mT.float(), decay.mT.float())
 
     def write(self, state: dict[str, Any] | None, frames: Frames, embed: Embed) -> dict[str, Any]:

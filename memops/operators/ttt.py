@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, default_heads
+from ..layers import CameraLinear, Recomputable, default_heads
 from ..values import Cameras, Frames, Tokens
-from .ssm import Recomputable
 
 
 @attrs.frozen
