@@ -41,7 +41,11 @@ def surface():
         ):
             for key in (key for key in vars(base) if not key.startswith("_")):
                 member = getattr(thing, key)
-                yield from arguments(f"{name}.{key}", member) if callable(member) and inspect.isroutine(member) else [f"{name}.{key}"]
+                yield from (
+                    arguments(f"{name}.{key}", member)
+                    if callable(member) and inspect.isroutine(member)
+                    else [f"{name}.{key}"]
+                )
     for command in cli.COMMANDS:
         for action in cli.parser(command)._actions[1:]:
             flag = f"{command} {(action.option_strings or [action.dest])[0]}" + " (required)" * action.required

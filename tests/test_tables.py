@@ -8,7 +8,8 @@ from helpers import numbered, turning
 
 from benchmarks.datasets.clip import Clip
 from benchmarks.evaluation import controls, summary
-from benchmarks.evaluation.metrics.base import Column
+from benchmarks.evaluation.metrics.base import Column, Motion
+from benchmarks.evaluation.metrics.motion import RelativePoseError
 from benchmarks.evaluation.scores import ClipScores
 from benchmarks.report import charts, formats, overview, tables
 from benchmarks.report.grouping import sections
@@ -124,3 +125,22 @@ def test_a_chart_of_one_point_is_left_out():
         return charts.training({"a": [row("a", 1, curve=[{"step": step, "flow": 1.0} for step in steps])]})
 
     assert not any(drawn([1]).values()) and drawn([1, 2])["Training loss: flow"]
+
+
+def test_nearest_weighs_four_metres_as_sixty_degrees():
+    cameras = turning([0, 60, 0, 0])
+    cameras.c2w[0, :, 0, 3] = torch.tensor([0.0, 9, 6.4, 5.2])  # the second is nearer from 5.39 m on
+    clip = Clip.from_frames("slide", torch.stack(list(numbered(4))), cameras, mark=2)
+    shown = controls.nearest(clip, 2, create("codec", "thumbnail", {}, size=(32, 48)))
+    assert [int(frame[0, 0, 0]) for frame in shown] == [8, 0]
+
+
+def test_a_pose_error_is_against_the_cameras_from_the_mark_on_and_filed_under_their_keys():
+    """As in MIND, a frame's keys belong to the step that leaves it."""
+    actions = [[0, 0, 0, 0], [0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 2], [2, 0, 0, 0]]
+    clip = Clip.from_frames("turn", torch.stack(list(numbered(5))), turning([0, 1, 3, 13, 43]), mark=2, actions=actions)
+    scores = RelativePoseError().score(Motion(clip, 3, True, create("estimator", "direct", {}), None))
+    by_key = {name: group["rpe_rot_mean"] for name, group in scores.actions.items() if name.startswith("act:")}
+    assert by_key == pytest.approx({"act:forward": 10, "act:look_right": 30}) and scores.metrics[
+        "rpe_rot"
+    ] == pytest.approx(20)

@@ -9,6 +9,7 @@ from memops.storage import write_text
 
 from ..datasets import layout
 from ..datasets.records import write_clip
+from ..datasets.worlds.clips import RoomWorld
 from . import splits
 from .plan import resolved
 from .progress import track
@@ -19,7 +20,7 @@ _NOTICE = "These clips are the built-in world of memops, in MIND's layout. They 
 
 def export(request: Request, out: Path) -> str:
     """Every split, in the perspective asked for or in both. Returns the data's label."""
-    found = resolved(request)
+    found = resolved(attrs.evolve(request, data=RoomWorld))
     notice = out / "NOT-MIND.txt"
     if any(out.glob("*_data")) and not notice.exists():
         raise MemopsError(f"{out}: already holds other clips. Use another --out.")
