@@ -180,7 +180,7 @@ def test_the_third_person_is_refused(tmp_path, capsys):
 
 
 def test_a_run_on_the_suite_scores_each_task_and_its_pixels(tmp_path):
-    short = sets(world__train_clips=5, world__test_clips=1, world__context=16, world__future=6, data__gap=2)
+    short = sets(world__train_clips=5, world__test_clips=1, world__context=8, world__future=4, data__gap=2)
     words = ["--steps", 2, "--metrics", "psnr,task_psnr", *short, "--set", "monitor.clips=0", "--out", tmp_path]
     assert mind("--data", "suite", "--memory", "recent", *words) == 0
     found = {row["task"]: row["metrics"] for row in results(tmp_path)["rows"] if row["name"] == "recent"}

@@ -1,6 +1,6 @@
 """`doom`: walks in Freedoom: Phase 2 (BSD-3-Clause, the Freedoom contributors), recorded with ViZDoom."""
 
-from typing import Any, ClassVar
+from types import MappingProxyType
 
 import attrs
 
@@ -37,10 +37,12 @@ class Doom(Dataset):
     perspectives = ("1st",)
     has_depth = True
     has_actions = True
-    defaults: ClassVar[dict[str, dict[str, Any]]] = {
-        "cpu": _SMALL | RECIPE_FOOTAGE,
-        "cpu-long": _SMALL | {"world.train_clips": 450, "world.test_clips": 64} | RECIPE_FOOTAGE,
-    }
+    defaults = MappingProxyType(
+        {
+            "cpu": _SMALL | RECIPE_FOOTAGE,
+            "cpu-long": _SMALL | {"world.train_clips": 450, "world.test_clips": 64} | RECIPE_FOOTAGE,
+        }
+    )
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
         world, levels = options.world, LEVELS[split]

@@ -99,7 +99,7 @@ def _sampled(images: np.ndarray, size: Size) -> np.ndarray:
 
 def _write_views(path: Path, views: Iterator[engine.View], actions: np.ndarray, size: Size) -> np.ndarray:
     """Returns the poses [F, 4]."""
-    poses = []
+    poses: list[np.ndarray] = []
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
 
         def add(name: str, array: np.ndarray) -> None:

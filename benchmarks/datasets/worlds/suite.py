@@ -1,6 +1,6 @@
 """`suite`: train once on a mixture of five worlds, and test on each."""
 
-from typing import ClassVar
+from types import MappingProxyType
 
 import attrs
 
@@ -53,11 +53,13 @@ class Suite(Dataset):
     perspectives = ("1st",)
     has_depth = True
     has_actions = True
-    defaults: ClassVar[dict[str, dict[str, int]]] = {
-        "cpu": {"world.train_clips": 400, "world.test_clips": 16},
-        "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
-        "recall": {"data.rooms": 16, "data.gap": 1024, "data.same_context": True, "world.future": 20},
-    }
+    defaults = MappingProxyType(
+        {
+            "cpu": {"world.train_clips": 400, "world.test_clips": 16},
+            "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
+            "recall": {"data.rooms": 16, "data.gap": 1024, "data.same_context": True, "world.future": 20},
+        }
+    )
 
     def _context(self, kind: type[World], context: int) -> int:
         if not self.config.same_context:
