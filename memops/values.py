@@ -206,7 +206,7 @@ class Frames(_Series):
 
     def indices(self) -> Tensor:
         """[B, T]: each frame's index in the whole history. That is `source`, or else 0, 1, 2, ..."""
-        if self.source is not None:
+        if isinstance(self.source, Tensor):  # torch 2.4 miscompiles `is not None` here
             return self.source
         return torch.arange(len(self), device="cpu").expand(len(self.latents), -1)
 
