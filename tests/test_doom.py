@@ -71,8 +71,8 @@ def frames_out_of_sight(clip, turn=38):
     return int((in_view.any(0) & (blocked | ~in_view).all(0)).sum())
 
 
-def test_an_indoor_walk_goes_out_of_sight_of_its_start(clips):
-    assert frames_out_of_sight(clips[0]) > 30
+def test_a_walk_goes_out_of_sight_of_its_start(clips):
+    assert min(map(frames_out_of_sight, clips)) > 10
 
 
 def test_the_keys_are_those_that_moved_the_camera(clips):

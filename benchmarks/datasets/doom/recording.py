@@ -22,14 +22,14 @@ from ...experiment.progress import track
 from .. import unreal, video
 from ..clip import Clip, fingerprint
 from . import engine, route
-from .level import STEP_HEIGHT, Level
+from .level import CELL, STEP_HEIGHT, Level
 
-_VERSION = 2
+_VERSION = 3
 """Part of every recording's name: raise it when the walks or the pictures change."""
 _FPS = Fraction(10)
 _LENS = (0.5, 2 / 3, 0.5, 0.5)
 """90° across a 4:3 screen. A recording of another shape is that screen stretched."""
-_GROUP, _ATTEMPTS = 32, 10
+_GROUP, _ATTEMPTS = 32, 200
 _CAPTION = "A level of a 1990s first-person game."
 
 
@@ -116,16 +116,29 @@ def _write_views(path: Path, views: Iterator[engine.View], actions: np.ndarray, 
     return np.stack(poses)
 
 
+def _is_out_of_sight(running: engine.Engine, level: Level, name: str, trip: route.Trip) -> bool:
+    """Whether the engine hides the goal from home. A floor plan knows nothing of windows and low walls."""
+    home, goal = level.origin + CELL * level.cells[[trip.home, trip.goal]]
+    x, y = goal - home
+    (view,) = running.views(name, home[None], np.degrees([np.arctan2(y, x)]))
+    rows, columns = (slice(round(0.45 * side), round(0.55 * side)) for side in view.depth_codes.shape)
+    ahead = engine.metres(view.depth_codes[rows, columns])
+    return bool(((ahead > 0) & (ahead < engine.METRES_A_UNIT * np.hypot(x, y))).all())
+
+
 def _record(running: engine.Engine, level: Level, walk: Walk, path: Path) -> None:
     rng = np.random.default_rng(seeds.derive("doom", walk.seed, walk.level, walk.number))
     with atomic(path) as draft:
-        # One walk in about fifty brushes a ledge and is lifted onto it. Another takes its place.
         for _ in range(_ATTEMPTS):
-            actions, places, headings = route.plan(rng, level, walk.frames, walk.reach / engine.METRES_A_UNIT)
+            trip = route.choose_trip(rng, level, walk.reach / engine.METRES_A_UNIT)
+            if not _is_out_of_sight(running, level, walk.level, trip):
+                continue
+            actions, places, headings = route.plan(rng, level, trip, walk.frames)
             poses = _write_views(draft, running.views(walk.level, places, headings), actions, walk.stored_size)
+            # One walk in about fifty brushes a ledge and is lifted onto it. Another takes its place.
             if (np.abs(np.diff(poses[:, 2])) <= 2 * STEP_HEIGHT).all():
                 return
-        raise MemopsError(f"found no smooth walk of {walk.frames} frames in {walk.level}. Try another world.seed.")
+        raise MemopsError(f"found no good walk of {walk.frames} frames in {walk.level}. Try another world.seed.")
 
 
 def _record_missing(paths: dict[Walk, Path], folder: Path) -> None:

@@ -4,6 +4,7 @@ import cmath
 import math
 from collections.abc import Iterator
 from itertools import cycle, islice
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -30,8 +31,17 @@ Row = tuple[int, int, complex, float]
 """The `ws` and `lr` keys, and after them the position and the heading in degrees, anticlockwise."""
 
 
-def _choose_trip(rng: np.random.Generator, level: Level, reach: float) -> tuple[int, int]:
-    """Two nodes, each outside the other's room, and at most `reach` cells' walk apart."""
+class Trip(NamedTuple):
+    """Two nodes of a level, at most `reach` cells' walk apart."""
+
+    home: int
+    goal: int
+    reach: float
+
+
+def choose_trip(rng: np.random.Generator, level: Level, reach: float) -> Trip:
+    """Two nodes, each outside the other's room, and a walk of at most `reach` map units apart."""
+    reach /= CELL
     for home in rng.choice(level.indoors, _HOMES_TRIED):
         distances = level.distances(home, reach)
         goals = np.flatnonzero((distances >= _SHORTEST * reach) & (distances <= reach))
@@ -40,7 +50,7 @@ def _choose_trip(rng: np.random.Generator, level: Level, reach: float) -> tuple[
         goals = rng.choice(goals, _GOALS_TRIED)
         for goal in goals[_outside(rng, level, goals, distances <= _ROOM * reach)]:
             if _outside(rng, level, np.array([home]), level.distances(goal, reach) <= _ROOM * reach):
-                return int(home), int(goal)
+                return Trip(int(home), int(goal), reach)
     raise MemopsError("found no walk that leaves a room within data.reach. Use a value nearer its default.")
 
 
@@ -71,8 +81,8 @@ class _Walker:
                 yield self._press(_FORWARD if abs(error) <= _ON_COURSE else 0, lr)
 
 
-def _endless_walk(rng: np.random.Generator, level: Level, reach: float) -> Iterator[Row]:
-    home, goal = _choose_trip(rng, level, reach)
+def _endless_walk(rng: np.random.Generator, level: Level, trip: Trip) -> Iterator[Row]:
+    home, goal, reach = trip
     longest = reach + 2 * _ASIDE
     route = level.path(home, goal, longest)
     walker = _Walker(complex(*route[0]), int(rng.integers(360)))
@@ -90,8 +100,8 @@ def _endless_walk(rng: np.random.Generator, level: Level, reach: float) -> Itera
         here = there
 
 
-def plan(rng: np.random.Generator, level: Level, frames: int, reach: float) -> tuple[np.ndarray, ...]:
+def plan(rng: np.random.Generator, level: Level, trip: Trip, frames: int) -> tuple[np.ndarray, ...]:
     """Keys [F, 4], and after each the position [F, 2] in whole map units and the heading [F] in degrees."""
-    ws, lr, places, headings = map(np.array, zip(*islice(_endless_walk(rng, level, reach / CELL), frames)))
+    ws, lr, places, headings = map(np.array, zip(*islice(_endless_walk(rng, level, trip), frames)))
     actions = np.stack([ws, 0 * ws, 0 * ws, lr], 1).astype(np.int64)
     return actions, np.rint([places.real, places.imag]).T.astype(int), headings
