@@ -194,6 +194,18 @@ def test_framepack_reads_its_bounded_state_as_it_reads_the_whole_history(slots, 
     assert len(state) == max(reach, slots + 1) < 200
 
 
+@pytest.mark.parametrize("count", [3, 13, 100])
+def test_framepacks_sources_are_all_that_it_pooled(count):
+    model, frames = tiny_model("framepack"), random_frames(count)
+    latents = frames.latents.requires_grad_()
+    with torch.enable_grad():
+        state = model.write(None, frames)
+        tokens = model.recall(state, walk(2), torch.Generator())
+        tokens.values.square().sum().backward()
+    pooled = latents.grad[0].flatten(1).any(1).nonzero()[:, 0]
+    assert model.memory.sources(state, walk(2), tokens).tolist() == [pooled.tolist()]
+
+
 def test_framepack_continues_from_a_state_that_holds_every_frame():
     model, frames = tiny_model("framepack"), random_frames(102)
     state = model.write(frames.take(slice(100)), frames.take(slice(100, None)))

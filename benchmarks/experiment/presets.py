@@ -91,6 +91,10 @@ RECIPE: Tree = {
             "camera_scale": 3.0,
             "ray_frequencies": _RAY_FREQUENCIES,
         },
+        "memory ssm": {"camera_scale": 3.0, "ray_frequencies": _RAY_FREQUENCIES},
+        "memory ttt": {"camera_scale": 3.0, "ray_frequencies": _RAY_FREQUENCIES},
+        "memory framepack": {"scale_inputs": True},
+        "memory context-as-memory": {"distrust": 1.0, "nearness": 1.0},
     },
 }
 """What the small presets change in `_CPU`, key by key. A folder that version 0.1.0 began goes on without it."""

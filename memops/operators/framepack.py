@@ -43,6 +43,11 @@ def schedule(budget: int, rows: int, columns: int, levels: int, count: int) -> l
     return groups
 
 
+def reach(groups: list[int]) -> int:
+    """How many frames the groups of a schedule hold."""
+    return sum(count * 2**level for level, count in enumerate(groups))
+
+
 class Level(nn.LazyLinear):
     """A Conv3d whose stride is its kernel. It is lazy because the backbone's patch sets that size."""
 
@@ -98,8 +103,14 @@ class FramePack(MemoryOperator):
         slots, rows, columns = self.grid(embed)
         overflowing = slots + 1  # any history that does not fit whole has this one's schedule
         groups = schedule(self.budget, rows, columns, self.config.levels, overflowing)
-        reach = sum(count * 2**level for level, count in enumerate(groups))
-        return self.keep_ends(state, frames, newest=max(reach, overflowing))
+        return self.keep_ends(state, frames, newest=max(reach(groups), overflowing))
+
+    def sources(self, state: Frames, target: Cameras, tokens: Tokens) -> Tensor:
+        """Every frame that was pooled, where `tokens.source` names only the middle one of each group."""
+        # The newest frame is whole, so its last token is in the grid's far corner.
+        rows, columns = (int(place) + 1 for place in tokens.positions[0, -1, 1:])
+        groups = schedule(self.budget, rows, columns, self.config.levels, len(state))
+        return state.indices()[:, -reach(groups) :]
 
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         if any(map(nn.parameter.is_lazy, self.parameters())):
