@@ -85,7 +85,7 @@ def beside(partner: str) -> Any:
 
 def _omit_absent(cls: type) -> Callable[[Any], dict[str, Any]]:
     """A field that is None by default is left out while it is None, unless the field named as `beside` is there."""
-    write = make_dict_unstructure_fn(cls, _converter)
+    write: Callable[[Any], dict[str, Any]] = make_dict_unstructure_fn(cls, _converter)
     optional = {
         field.name: field.metadata.get("beside") for field in attrs.fields(cls) if field.default is None and field.init
     }

@@ -42,7 +42,7 @@ def follow(page, folder, monkeypatch, shell=True):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "plugins.md", "own-model.md"])
+@pytest.mark.parametrize("page", ["README.md", "plugins.md", "own-model.md", "harness.md"])
 def test_the_samples_run(page, tmp_path, monkeypatch):
     assert "memops" in follow(page, tmp_path, monkeypatch, shell=page != "README.md")
 

@@ -118,7 +118,7 @@ def _overlaid(under: Tree, over: Tree) -> Tree:
 
 
 def _metrics(preset: Tree, asked: list[Any]) -> tuple[Choice, ...]:
-    chosen = {}
+    chosen: dict[str, Choice] = {}
     for given in asked:
         name, settings = name_and_settings(given) if isinstance(given, str) else (given, {})
         choice = choose(preset, "metric", _METRIC_ALIASES.get(name, name) if isinstance(name, str) else name, settings)
@@ -127,18 +127,22 @@ def _metrics(preset: Tree, asked: list[Any]) -> tuple[Choice, ...]:
     return tuple(chosen.values())
 
 
+def _depth_estimator(preset: Tree, poses: Choice | None, settings: dict[str, Any]) -> dict[str, Any]:
+    """Unless one is named, it is the estimator of poses if that gives depth, and otherwise the preset's."""
+    if "name" in settings:
+        return settings
+    if poses is None or not registry().find("estimator", poses.name).gives_depth:
+        return {"name": preset["estimator"]["name"]} | settings
+    is_instance = registry().entries["estimator"][poses.name].instance is not None
+    return {"name": poses.name} | (settings if settings or is_instance else poses.config)
+
+
 def _components(preset: Tree, merged: Tree, faults: Faults) -> dict[str, Choice]:
-    choices = {}
+    choices: dict[str, Choice] = {}
     for section in ("backbone", "codec", "teacher", "estimator", "depth_estimator"):
         settings = dict(merged.get(section, {}))
-        if section == "depth_estimator" and "name" not in settings:
-            poses = choices.get("estimator")
-            if poses and registry().find("estimator", poses.name).gives_depth:
-                settings = {"name": poses.name} | (settings or poses.config)
-                if registry().entries["estimator"][poses.name].instance is not None:
-                    settings = {"name": poses.name}
-            else:
-                settings["name"] = preset["estimator"]["name"]
+        if section == "depth_estimator":
+            settings = _depth_estimator(preset, choices.get("estimator"), settings)
         given = settings.pop("name")
         with faults.caught():
             is_automatic = section == "teacher" and given == AUTOMATIC

@@ -137,7 +137,7 @@ def check_used(rows: Sequence[Row], spec: Spec) -> None:
 
 
 def _expanded(asked: Sequence[Any]) -> list[Any]:
-    expanded = []
+    expanded: list[Any] = []
     for given in asked:
         expanded += list_operators() if isinstance(given, str) and given.lower() == "all" else [given]
     return expanded

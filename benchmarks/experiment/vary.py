@@ -53,8 +53,10 @@ def _with_value(request: Request, key: str, value: Any) -> Request:
 def plans(request: Request) -> tuple[str, Path, list[Plan]]:
     """The key, the folder of the whole, and a plan for each value. Every value is checked before any is run."""
     key, values = parse(request.vary)
-    first = make_plan(_with_value(attrs.evolve(request, out=None), key, values[0])) if request.out is None else None
-    out = request.out or Path(f"{first and first.out}-{fingerprint(key)[:6]}")
+    out = request.out
+    if out is None:
+        first = make_plan(_with_value(request, key, values[0]))
+        out = Path(f"{first.out}-{fingerprint(key)[:6]}")
     labels = [note(key, value.__name__ if isinstance(value, type) else value) for value in values]
     folders = tuple(out / "values" / slug(label) for label in labels)
     found, faults = [], Faults()

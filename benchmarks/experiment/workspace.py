@@ -61,8 +61,8 @@ def check_unchanged(out: Path, identity: dict[str, Any], defaults: dict[str, Any
     if old.get("command") != new["command"]:
         changes = [f"command: {old.get('command')} → {new['command']}"]
     else:
-        compared = [{key: tree[key] for key in tree if key not in _NOT_COMPARED} for tree in (old, new)]
-        changes = differences(_completed(*compared, defaults), compared[1])
+        old, new = ({key: tree[key] for key in tree if key not in _NOT_COMPARED} for tree in (old, new))
+        changes = differences(_completed(old, new, defaults), new)
     if changes:
         raise MemopsError(f"{out}: was used with other settings ({'; '.join(changes)}). Use another --out.")
 

@@ -79,7 +79,7 @@ def _ranking(section: Section) -> dict[str, Any]:
 
 def _clip(folder: Path, name: str, view: View, groups: Groups) -> dict[str, Any]:
     assert view.path is not None
-    videos = [{"name": "truth", "source": _preview(folder, view.preview), "colour": _TRUTH_COLOUR}]
+    videos: list[dict[str, Any]] = [{"name": "truth", "source": _preview(folder, view.preview), "colour": _TRUTH_COLOUR}]
     maps, glimpses, styles = [], [], charts.styles(groups)
     for title, (row, *_) in groups.items():
         colour = styles[title]["color"]
@@ -102,7 +102,8 @@ def _clip(folder: Path, name: str, view: View, groups: Groups) -> dict[str, Any]
 
 
 def _clips(folder: Path, views: dict[str, View], groups: Groups, most_bytes: float) -> list[dict[str, Any]]:
-    clips, size = [], 0
+    clips: list[dict[str, Any]] = []
+    size = 0
     for name, view in views.items():
         if view.path is None:
             continue
@@ -164,7 +165,7 @@ def render(results: Results, built: Sequence[Table], folder: Path) -> str:
         _section(section, folder, _MEDIA_BYTES / len(scored), last_of_side[section.perspective] == section.task)
         for section in scored
     ]
-    provenance = {"protocol": results.protocol, "versions": results.versions, "hardware": results.hardware}
+    provenance: dict[str, Any] = {"protocol": results.protocol, "versions": results.versions, "hardware": results.hardware}
     if results.runs:
         provenance["runs"] = results.runs
     has_videos = "size" in results.protocol
