@@ -1,5 +1,6 @@
 """Files that are whole or absent, and are read within limits. Nothing here reads a pickle."""
 
+import errno
 import json
 import os
 import uuid
@@ -17,20 +18,43 @@ from .errors import MemopsError, one_line
 
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_NESTING = 32
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+class DiskFull(OSError):
+    """Its `filename` could not be written. It keeps the system's `errno`."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.filename}: cannot be written ({self.strerror}). Free some space on that disk and try again, "
+            "or choose a folder on another."
+        )
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Within this, a full disk is reported with `path`. The system's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, DiskFull) or error.errno not in _NO_SPACE:
+            raise
+        raise DiskFull(error.errno, error.strerror, str(path)) from error
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # two runs may fill one cache
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # two runs may fill one cache
+        try:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -94,6 +118,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -
         safetensors.torch.save_file(own, path, metadata={"memops": json.dumps(notes)})
         path.chmod(mode)
     except safetensors.SafetensorError as error:
+        for code in _NO_SPACE:  # safetensors gives the system's error as text alone
+            if os.strerror(code) in str(error):
+                raise OSError(code, os.strerror(code), str(path)) from None
         raise OSError(f"cannot write {path}: {error}") from None
 
 

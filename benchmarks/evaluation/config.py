@@ -4,11 +4,20 @@ from typing import Literal
 
 import attrs
 
+from memops import MemopsError
 from memops.config import between
 
 Fit = Literal["cover", "stretch"]
 MIND_DINO = "facebook/dinov3-vitb16-pretrain-lvd1689m"
+DINO_NOTE = (
+    "This DINO distance cannot be compared with MIND's published ones, whose evaluator darkens the frames 255-fold. "
+    "For that form, use --metrics dino:form=mind."
+)
 DEFAULT_METRICS = ("mse", "psnr", "task_psnr", "correlation", "ssim", "lpips", "dino", "rpe", "reprojection")
+
+
+class NotDownloaded(MemopsError):
+    """A metric's weights are not on this machine, and `score.download` is off."""
 
 
 @attrs.frozen

@@ -18,6 +18,7 @@ from ..datasets.clip import Clip, Footage, fingerprint
 from ..experiment.progress import say
 from ..experiment.provenance import Part, describe, describe_code
 from ..experiment.spec import Spec
+from .config import NotDownloaded
 from .frame_scores import FrameScorer, Loaded, measured
 from .metrics.base import STILL, Column, Compared, Metric, MotionMetric
 from .motion_scores import MotionScorer
@@ -47,6 +48,7 @@ class Scorer:
         self.columns: dict[str, Column] = {}
         self.parts: dict[str, Part] = {"scoring": describe_code("scoring", Scorer)}
         self._of_frames: list[Loaded] = []
+        self._not_downloaded: set[str] = set()
         of_motion = []
         for choice in spec.metrics:
             metric: Metric = create("metric", choice.name, choice.config)
@@ -75,9 +77,11 @@ class Scorer:
                     measured(loaded.metric, Compared(blank, blank, blank[0], blank[:, 0] == 0))
             except Exception as error:
                 reasons[loaded.key] = one_line(error)
+                if isinstance(error, NotDownloaded):
+                    self._not_downloaded.add(loaded.key)
         return reasons
 
-    def warn(self) -> None:
+    def warn(self, downloads_later: bool = False) -> None:
         """Say now which metrics will be null, before hours are spent."""
         reasons = dict(self.unavailable)
         for metric, part in self.motion.metrics:
@@ -86,7 +90,10 @@ class Scorer:
             except MemopsError as error:
                 reasons[part.name] = one_line(error)
         for name, reason in reasons.items():
-            say(f"note: {name} will be null. {reason}")
+            if downloads_later and name in self._not_downloaded:
+                say(f"note: {name} is not checked, since its weights are not on this machine. A run downloads them.")
+            else:
+                say(f"note: {name} will be null. {reason}")
 
     def _known(self, *subject: object) -> Measurements:
         way = (self.parts["scoring"].key, self.data_source, self.config.size, self.config.fit)

@@ -15,6 +15,7 @@ from . import preflight, vary, workspace
 from .experiment import Experiment
 from .faults import Faults
 from .plan import Plan, make_plan
+from .progress import track
 from .request import Request
 
 
@@ -22,7 +23,7 @@ def _draw_paths(plan: Plan) -> None:
     """Of the test clips, and of the training clips that are files: a data set may make hundreds."""
     splits = plan.splits
     for split, clips in {TRAIN: [clip for clip in splits.train if clip.folder], **splits.tests}.items():
-        for clip in clips:
+        for clip in track(clips, f"drawing the paths of {split}"):
             drawing = charts.path_map(clip.name, clip.ground_path().tolist(), clip.mark)
             write_text(plan.out / "paths" / splits.perspective / split / f"{clip.name}.svg", drawing)
 
@@ -34,9 +35,10 @@ def _check(plan: Plan) -> None:
         workspace.check_unchanged(plan.out, plan.identity, plan.spec.class_defaults())
     with faults.caught(), TemporaryDirectory() as scratch:
         cache = plan.cache if plan.cache.exists() else Path(scratch)
-        experiment = Experiment(attrs.evolve(plan, cache=cache), Cluster(plan.spec.run.device))
-        preflight.check(experiment, every_clip=True)
-        experiment.scorer.warn()
+        offline = attrs.evolve(plan.spec, score=attrs.evolve(plan.spec.score, download=False))
+        experiment = Experiment(attrs.evolve(plan, spec=offline, cache=cache), Cluster(plan.spec.run.device))
+        preflight.check(experiment, every_clip=True, download=False)
+        experiment.scorer.warn(downloads_later=plan.spec.score.download)
     faults.check()
 
 

@@ -2,8 +2,10 @@
 
 import math
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from memops.config import Choice
 from memops.isolation import isolated
 from memops.registry import create
 
-from ..datasets.clip import latent_count
+from ..datasets.clip import Clip, latent_count
 from ..datasets.importers import agreement
 from ..training import trackers
 from ..training.arrays import Array
@@ -21,10 +23,11 @@ from ..training.loop import micro_batches
 from . import teaching
 from .experiment import Experiment
 from .faults import Faults
-from .progress import say, track
+from .progress import bar, say
 from .row_folder import RowFolder
 
 _CHECKED_CLIPS = 3
+_TIMED_FRAMES = 96
 _PLAIN_MEMORY = Choice("recent")
 _SNAPSHOT_COPIES = 6
 """A snapshot holds the weights and two moments, and its draft is written beside it."""
@@ -125,17 +128,54 @@ def _memories(experiment: Experiment, model: WorldModel) -> None:
                 create("operator", row.memory.name, row.memory.config, **sizes)
 
 
+def _decode_all(clips: list[Clip], faults: Faults) -> None:
+    """Progress goes by frames, since one of MIND's clips takes minutes."""
+    total, finished = sum(map(len, clips)), 0
+    with suppress(MemopsError):  # it is reported below
+        began = time.perf_counter()
+        timed = sum(1 for _ in clips[0].pixels(None, 0, min(len(clips[0]), _TIMED_FRAMES)))
+        estimate = timedelta(seconds=math.ceil((time.perf_counter() - began) * total / timed))
+        say(f"decoding {len(clips)} clips, {total:,} frames in all, will take about {estimate}")
+    with bar("decoding and checking clips", total) as report:
+        for clip in clips:
+            with faults.caught():
+                for number, _ in enumerate(clip.pixels()):
+                    report(finished + number)
+                agreement.warn(clip, decode_all=False)
+            finished += len(clip)
+        report(total)
+
+
 def _footage(experiment: Experiment, every_clip: bool, faults: Faults) -> None:
     on_disk = [clip for clip in experiment.splits.clips if clip.folder]
-    spread = on_disk[:: max(len(on_disk) // _CHECKED_CLIPS, 1)][:_CHECKED_CLIPS]
-    for clip in track(on_disk, "decoding and checking clips") if every_clip else spread:
-        with faults.caught():
-            agreement.warn(clip, decode_all=every_clip)
+    if every_clip and on_disk:
+        _decode_all(on_disk, faults)
+    else:
+        for clip in on_disk[:: max(len(on_disk) // _CHECKED_CLIPS, 1)][:_CHECKED_CLIPS]:
+            with faults.caught():
+                agreement.warn(clip, decode_all=False)
     agreement.warn_of_records(on_disk)
 
 
-def check(experiment: Experiment, every_clip: bool = False) -> None:
-    """Raises all faults together, and prints warnings."""
+def _needs_download(source: str | None) -> bool:
+    """Whether it is a hub id of which no weights are on this machine. If so, that is said."""
+    if not source or Path(source).expanduser().exists():
+        return False
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        if any(Path(snapshot_download(source, local_files_only=True)).rglob("*.safetensors")):
+            return False
+    except errors.HFValidationError:
+        return False  # a mistyped folder, which loading it reports
+    except errors.LocalEntryNotFoundError:
+        pass
+    say(f"note: {source} is not on this machine, so nothing that needs it is checked. A run downloads it.")
+    return True
+
+
+def check(experiment: Experiment, every_clip: bool = False, download: bool = True) -> None:
+    """Raises all faults together, and prints warnings. Without `download`, absent weights are passed over."""
     faults, model, teacher = Faults(), None, None
     checkpoint = experiment.plan.checkpoint
     with faults.caught():
@@ -145,10 +185,13 @@ def check(experiment: Experiment, every_clip: bool = False) -> None:
     with faults.caught():
         trackers.check_installed(experiment.spec.monitor.log)
     with faults.caught(), _only_bad_input():
-        teacher = experiment.build_teacher()
+        choice = experiment.plan.teacher
+        if choice and (download or not _needs_download(choice.config.get("model"))):
+            teacher = experiment.build_teacher()
     with faults.caught(), isolated():
-        model = experiment.starting_model(checkpoint.config.memory if checkpoint else _PLAIN_MEMORY)
-        _weights(experiment, model, teacher)
+        if download or not _needs_download(experiment.spec.model.base):
+            model = experiment.starting_model(checkpoint.config.memory if checkpoint else _PLAIN_MEMORY)
+            _weights(experiment, model, teacher)
     with faults.caught():
         if model:
             _memories(experiment, model)

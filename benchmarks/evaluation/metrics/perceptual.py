@@ -2,8 +2,9 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,11 +12,13 @@ from torch import Tensor
 from memops import MemopsError, hub
 from memops.errors import one_line
 
-from ..config import MIND_DINO, ScoreConfig
+from ..config import DINO_NOTE, MIND_DINO, NotDownloaded, ScoreConfig
 from .base import Column, Compared, Metric
 from .pixels import check_pair
 
 _ABSENT = "Add --set score.download=true on a machine with a network"
+_DINO_SIDE = 224
+_MIND_FORM_NOTE = "MIND's form of the DINO distance divides pixels by 255 twice, so its model sees nearly black frames."
 
 
 class Lpips:
@@ -39,7 +42,7 @@ class Lpips:
         weights = AlexNet_Weights.IMAGENET1K_V1
         path = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
         if not download and not path.is_file():
-            raise MemopsError(f"AlexNet's weights are not on this machine. {_ABSENT}.")
+            raise NotDownloaded(f"AlexNet's weights are not on this machine. {_ABSENT}.")
         try:
             return cls(weights.get_state_dict(progress=False, check_hash=True, weights_only=True), device)
         except Exception as error:  # the network's errors, and torch's for a damaged file
@@ -55,23 +58,35 @@ class Lpips:
         return self.network(2 * a - 1, 2 * b - 1).flatten()
 
 
+def _on_this_machine(model: str) -> Path:
+    """The folder of a model, found without asking the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(model).expanduser().is_dir():
+        return Path(model).expanduser()
+    weights = try_to_load_from_cache(model, "model.safetensors")
+    if not isinstance(weights, str):
+        raise NotDownloaded(f"{model} is not on this machine. {_ABSENT} and access to that model.")
+    return Path(weights).parent
+
+
 class Dino:
-    """MIND's distance: the mean squared difference of unit-length patch features, at 224×224."""
+    """The mean squared difference of unit-length patch features, at 224×224.
 
-    def __init__(self, model: str, download: bool, device: torch.device) -> None:
-        from huggingface_hub import try_to_load_from_cache
+    MIND's evaluator gives frames in [0, 1] to a processor that divides them by 255 again. `darkened` does the same.
+    """
 
-        if not (download or Path(model).is_dir() or try_to_load_from_cache(model, "model.safetensors")):
-            raise MemopsError(f"{model} is not on this machine. {_ABSENT} and access to that model.")
-        folder = hub.locate(model)
+    def __init__(self, model: str, download: bool, device: torch.device, darkened: bool = False) -> None:
+        folder = hub.locate(model) if download else _on_this_machine(model)
         from transformers import AutoModel
 
+        self.gain = 1 / 255 if darkened else 1.0
         self.network: Any = hub.load_model(AutoModel, folder, trust_remote_code=False).to(device)
 
     def _features(self, images: Tensor) -> Tensor:
         mean, std = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        images = F.interpolate(images, (224, 224), mode="bilinear", antialias=True)
-        patches = (224 // self.network.config.patch_size) ** 2
+        images = F.interpolate(self.gain * images, (_DINO_SIDE, _DINO_SIDE), mode="bilinear", antialias=True)
+        patches = (_DINO_SIDE // self.network.config.patch_size) ** 2
         return F.normalize(self.network((images - mean) / std).last_hidden_state[:, -patches:], dim=-1)
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
@@ -91,20 +106,29 @@ class LpipsMetric(Metric):
         return self.distance(frames.predicted, frames.truth)
 
 
+@attrs.frozen
+class DinoConfig:
+    form: Literal["plain", "mind"] = "plain"
+    """`mind` darkens the frames as MIND's evaluator does, to compare with its published figures."""
+
+
 class DinoMetric(Metric):
     """The distance between DINOv3's patch features. With another `score.dino_model`, the column takes its name."""
 
+    Config = DinoConfig
+
     def setup(self, score: ScoreConfig, device: torch.device) -> None:
-        self.distance = Dino(score.dino_model, score.download, device)
+        self.distance = Dino(score.dino_model, score.download, device, darkened=self.config.form == "mind")
 
     def weights(self, score: ScoreConfig) -> str:
         return score.dino_model
 
     def columns(self, name: str, score: ScoreConfig) -> dict[str, Column]:
-        if score.dino_model == MIND_DINO:
-            return {name: Column("DINOv3", digits=6, higher=False)}
-        key = f"{name}[{score.dino_model}]"
-        return {key: Column(key, digits=6, higher=False)}
+        key = name if score.dino_model == MIND_DINO else f"{name}[{score.dino_model}]"
+        title = "DINOv3" if score.dino_model == MIND_DINO else key
+        if self.config.form == "mind":
+            return {f"{key}_mind": Column(f"{title}, MIND's form", digits=8, higher=False, note=_MIND_FORM_NOTE)}
+        return {key: Column(title, digits=6, higher=False, note=DINO_NOTE)}
 
     def measure(self, frames: Compared) -> Tensor:
         return self.distance(frames.predicted, frames.truth)
