@@ -4,7 +4,7 @@ import errno
 import os
 import re
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import safetensors.torch
 import torch

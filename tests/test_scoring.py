@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from fractions import Fraction
 
 import pytest
 import torch
 from helpers import DATA, errors, mind, numbered, results, rows, write_clip
+from PIL import Image
 
 from benchmarks.datasets import video
 from benchmarks.datasets.records import load_clip
+from benchmarks.evaluation.config import ScoreConfig
 from benchmarks.evaluation.generation import write_video
+from benchmarks.evaluation.metrics.base import Compared
 from memops.registry import create
 
 
@@ -108,3 +112,54 @@ def test_an_absent_estimator_gives_null_with_a_remedy(tmp_path):
     assert score(tmp_path, "--metrics", "psnr,rpe", *absent) == 0
     row = rows(tmp_path / "out")["pred"]
     assert row["metrics"]["rpe_rot"] is None and "Install ViPE" in row["missing"]["rpe_rot"] and row["metrics"]["psnr"]
+
+
+@pytest.mark.parametrize("short", [1, 3])
+def test_a_whole_clip_that_ends_with_its_last_whole_latent_is_scored(tmp_path, short):
+    pair(tmp_path, "a", 9, 0)
+    video.write(tmp_path / "pred/1st_data/mem_test/a/video.mp4", list(numbered(11 - short))[2:], 24)
+    assert score(tmp_path, "--metrics", "psnr,rpe") == 0
+    (clip,) = rows(tmp_path / "out")["pred"]["clips"]
+    assert (clip["frames"], clip["shortfall"], len(clip["per_frame"]["psnr"])) == (9 - short, short, 9 - short)
+    assert clip["metrics"]["psnr"] > 45 and "decoded" not in str(clip["missing"])
+    assert f"ends early in 1 clips, by at most {short} frames" in (tmp_path / "out/tables.md").read_text()
+    pair(tmp_path, "a", 20, 9 - short)  # short of a horizon, and not of the clip's end
+    assert score(tmp_path, "--horizon", 9, out="other") == 2
+
+
+def test_another_frame_rate_is_warned_of_and_images_are_scored(tmp_path, capsys):
+    folder = tmp_path / "pred/1st_data/mem_test"
+    for name, rate in (("slow", 16), ("ntsc", Fraction(24000, 1001))):
+        pair(tmp_path, name, 11, 0)
+        video.write(folder / name / "video.mp4", list(numbered(13))[2:], rate)
+    pair(tmp_path, "images", 11, 0)
+    (folder / "images").mkdir()
+    for number, frame in enumerate(video.read(tmp_path / "truth/1st_data/test/mem_test/images/video.mp4", 2)):
+        Image.fromarray(frame.numpy()).save(folder / f"images/{number}.png")
+    assert score(tmp_path) == 0
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "fps" in line]
+    assert "'slow': predicted at 16 fps, and the truth is at 24 fps" in warning
+    images = rows(tmp_path / "out")["pred"]["clips"][0]
+    assert images["name"] == "images" and images["per_frame"]["psnr"] == [100] * 11
+
+
+@torch.no_grad()
+def test_minds_form_of_dino_is_what_its_processor_gives_for_frames_in_0_to_1(tmp_path):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**sizes, num_register_tokens=4)).eval()
+    model.save_pretrained(tmp_path)
+    frames, config = torch.rand(2, 3, 36, 64), ScoreConfig(dino_model=str(tmp_path), download=False)
+    inputs = transformers.DINOv3ViTImageProcessorFast()(images=frames, return_tensors="pt")
+    a, b = torch.nn.functional.normalize(model(**inputs).last_hidden_state[:, 5:], dim=-1)
+    found, columns = {}, {}
+    for form in ("plain", "mind"):
+        metric = create("metric", "dino", {"form": form})
+        metric.setup(config, torch.device("cpu"))
+        found[form] = float(metric.measure(Compared(frames[:1], frames[1:])))
+        columns |= metric.columns("dino", ScoreConfig())
+    assert found["mind"] == pytest.approx(float((a - b).square().mean()), rel=0.01)
+    assert found["plain"] > 3 * found["mind"]
+    assert "form=mind" in columns["dino"].note and "MIND's form" in columns["dino_mind"].title

@@ -1,5 +1,6 @@
 """Where MIND keeps its clips, and where its evaluator expects predictions."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from memops import MemopsError
@@ -7,6 +8,7 @@ from memops import MemopsError
 PERSPECTIVES = ("1st", "3rd")
 TESTS = ("mem_test", "action_space_test")
 MIRROR = "mirror_test"
+_SLOW_BYTES = 2**30
 
 
 def visible(folder: Path) -> list[Path]:
@@ -17,6 +19,12 @@ def visible(folder: Path) -> list[Path]:
 
 def is_clip(folder: Path) -> bool:
     return (folder / "video.mp4").exists() or (folder / "action.json").exists()
+
+
+def is_slow_to_read(clips: Sequence[Path]) -> bool:
+    """Whether these folders hold so much video that one pass over it needs a progress bar."""
+    videos = [folder / "video.mp4" for folder in clips]
+    return sum(path.stat().st_size for path in videos if path.is_file()) > _SLOW_BYTES
 
 
 def sides(root: Path) -> dict[str, Path]:
@@ -53,7 +61,11 @@ def find_clips(root: Path, perspective: str, split: str) -> list[Path]:
 
 
 def prediction(root: Path, perspective: str, test: str, clip: str) -> Path:
-    return root / f"{perspective}_data" / test / clip / ("path-1.mp4" if test == MIRROR else "video.mp4")
+    """The clips of MIND's mirror test are named IMAGE/PATH, and an image's videos share a folder."""
+    folder = root / f"{perspective}_data" / test
+    if test != MIRROR:
+        return folder / clip / "video.mp4"
+    return folder / f"{clip}.mp4" if "/" in clip else folder / clip / "path-1.mp4"
 
 
 def check_name(name: str) -> str:

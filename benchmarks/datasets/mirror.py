@@ -1,7 +1,8 @@
-"""A mirror test made from any clip: a path, and then its reverse."""
+"""Our own mirror test, made from any clip: a path, and then its reverse."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import Literal
 
 import attrs
 import torch
@@ -12,6 +13,8 @@ from memops import Cameras
 from . import video
 from .clip import Clip
 
+Mirror = Literal["mind", "dataset", "ours", "unknown"]
+"""Whose paths a mirror test takes: MIND's, another data set's, those of `mirrored`, or ones that no file states."""
 _FRAMES_EACH_WAY = 48
 
 

@@ -11,7 +11,10 @@ Scores = dict[str, float | None]
 
 @attrs.define(kw_only=True)
 class ClipScores(Sparse):
-    """`missing` has the reason for each score that is None. A `still` video never moves."""
+    """`missing` has the reason for each score that is None. A `still` video never moves.
+
+    `shortfall` counts the frames at the clip's end that the video lacks, and that are not scored.
+    """
 
     name: str
     frames: int
@@ -19,6 +22,7 @@ class ClipScores(Sparse):
     missing: dict[str, str] = attrs.field(factory=dict)
     per_frame: dict[str, Any] = attrs.field(factory=dict, repr=False)
     still: bool = False
+    shortfall: int | None = None
     task: str | None = None
     scale: float | None = beside("actions")
     actions: dict[str, Any] | None = attrs.field(default=None, repr=False)

@@ -9,14 +9,11 @@ import attrs
 
 from memops import MemopsError
 from memops.errors import one_line
+from memops.storage import atomic
 
 from ..datasets import layout
-from ..datasets.base import MEMORY_TEST, MIRROR_TEST
-from ..datasets.clip import Clip, Footage
+from ..datasets.base import MEMORY_TEST
 from ..datasets.folder import Folder
-from ..datasets.importers.order import natural
-from ..datasets.predictions import open_prediction
-from ..datasets.records import load_clip
 from ..evaluation import summary, views
 from ..evaluation.scores import ClipScores
 from ..evaluation.scoring import Scorer
@@ -25,9 +22,10 @@ from ..report.results import Absence, Results, Row
 from ..training.cluster import Cluster
 from . import protocol, workspace
 from .faults import Faults
+from .finding import Prediction, find
 from .lineage import data_part
 from .plan import resolved
-from .progress import say, track
+from .progress import track
 from .request import Request
 from .spec import Spec
 from .splits import Splits
@@ -44,72 +42,15 @@ _FIXED_FOR_A_FOLDER = (
 )
 
 
-@attrs.frozen
-class Prediction:
-    """`clip` is None in the mirror test, which has no truth."""
-
-    test: str
-    name: str
-    footage: Footage
-    clip: Clip | None
-
-    def score(self, scorer: Scorer) -> ClipScores:
-        if self.clip is None:
-            return scorer.against_itself(self.footage, self.name)
-        return scorer.against_truth(self.footage, self.clip)
-
-
-def _opened(path: Path, clip: Clip, count: int) -> Footage:
-    """A prediction, if its frames can be the `count` that follow the clip's mark."""
-    footage = open_prediction(path) if path.exists() else None
-    found = 0 if footage is None else footage.info.frames
-    problem = f"{path}: clip '{clip.name}' has {found} predicted frames"
-    if footage is None:
-        raise MemopsError(f"{problem}, and needs {count}. Generate it.")
-    if found < count:
-        raise MemopsError(f"{problem}, and needs {count}. Generate it whole, or give all clips one --horizon.")
-    if found == len(clip) != count:
-        raise MemopsError(
-            f"{problem}, as many as with its context, and needs {count}. A prediction starts at mark_time."
-        )
-    if found > len(clip) - clip.mark:
-        say(f"warning: {path}: has {found} frames, and only the first {count} have a truth")
-    return footage
-
-
-def _find(root: Path, side: Path, perspective: str, spec: Spec) -> tuple[Splits, list[Prediction]]:
-    """Each test that has a folder of predictions must have them all."""
-    tests: dict[str, list[Clip]] = {}
-    found, faults = [], Faults()
-    wanted = [test for test in spec.data.tests or (*layout.TESTS, MIRROR_TEST) if (side / test).is_dir()]
-    for test in (test for test in layout.TESTS if test in wanted):
-        if not (folders := layout.find_clips(root, perspective, test)):
-            faults.append(f"{layout.side(root, perspective) / layout.split_path(test)}: has no clips")
-        for folder in folders:
-            with faults.caught():
-                clip = load_clip(folder, perspective, spec.data.fov)
-                footage = _opened(side / test / clip.name / "video.mp4", clip, spec.score.frames(len(clip) - clip.mark))
-                tests.setdefault(test, []).append(clip)
-                found.append(Prediction(test, clip.name, footage, clip))
-    for folder in layout.visible(side / MIRROR_TEST) if MIRROR_TEST in wanted else ():
-        for path in sorted(folder.glob("path-*.mp4"), key=lambda path: natural(path.name)):
-            with faults.caught():
-                found.append(Prediction(MIRROR_TEST, f"{folder.name}/{path.stem}", open_prediction(path), None))
-    faults.check()
-    if not found:
-        raise MemopsError(f"{side}: has no predictions. Expected mem_test/CLIP/video.mp4 there.")
-    return Splits(Folder(root, perspective).label, perspective, [], tests), found
-
-
 def _row(name: str, splits: Splits, predictions: list[Prediction], previews: views.Previews, spec: Spec) -> list[Row]:
     shown = views.shown(splits.tests.get(MEMORY_TEST, []))
     tests: dict[str, list[ClipScores]] = {}
     for prediction in predictions:
         scores = prediction.score(previews.scorer)
         if prediction.clip is not None and prediction.clip in shown:
-            scores.preview = previews.of_prediction(prediction.footage, prediction.clip)
+            scores.preview = previews.of_prediction(prediction.footage, prediction.covered)
         tests.setdefault(prediction.test, []).append(scores)
-    row = Row(name=name, perspective=splits.perspective, seed=0, kind="prediction")
+    row = Row(name=name, perspective=splits.perspective, seed=0, kind="prediction", mirror=splits.mirror)
     row.estimator, row.depth_estimator = spec.estimator.name, spec.depth_estimator.name
     return summary.Truths(splits.tests, previews.scorer).by_task(summary.with_scores(row, tests))
 
@@ -127,7 +68,8 @@ def _with_earlier_rows(results: Results, out: Path, accept_changes: bool) -> Res
         merged = merge.merge([results, earlier], accept_changes=accept_changes)
     except MemopsError as error:
         copy = next(path for number in counting(1) if not (path := out / f"results-old-{number}.json").exists())
-        shutil.copyfile(out / "results.json", copy)
+        with atomic(copy) as draft:
+            shutil.copyfile(out / "results.json", draft)
         reason = f"{one_line(error).partition(': ')[2]} Its scores are in {copy.name}; score it again."
         results.stale = [Absence(name, reason) for name in dict.fromkeys(row.name for row in earlier.rows)]
         return results
@@ -144,7 +86,7 @@ def score(request: Request, predicted: Path, name: str | None = None) -> Results
     sides, faults = [], Faults()
     for perspective in [request.perspective] if request.perspective else layout.sides(predicted):
         with faults.caught():
-            sides.append(_find(root, layout.side(predicted, perspective), perspective, spec))
+            sides.append(find(root, layout.side(predicted, perspective), perspective, spec))
     faults.check()
 
     cluster = Cluster(spec.run.device)

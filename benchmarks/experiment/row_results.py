@@ -89,7 +89,8 @@ def with_scores(experiment: Experiment, entry: results.Row) -> results.Row:
     shown = views.shown(experiment.splits.tests[MEMORY_TEST])
     tests: dict[str, list[ClipScores]] = {}
     glimpses = {}
-    for test, clips in experiment.splits.tests.items():
+    has_model = entry.memory is not None or not entry.is_control
+    for test, clips in experiment.splits.tests_for(has_model).items():
         for clip in clips:
             predicted = videos.finished(test, clip)
             if predicted is None:
@@ -104,4 +105,5 @@ def with_scores(experiment: Experiment, entry: results.Row) -> results.Row:
                     glimpses[clip.name] = glimpse
     spec = experiment.spec
     entry = attrs.evolve(entry, estimator=spec.estimator.name, depth_estimator=spec.depth_estimator.name)
-    return summary.with_scores(attrs.evolve(entry, glimpses=glimpses or None), tests)
+    mirror = experiment.splits.mirror if MIRROR_TEST in tests else None
+    return summary.with_scores(attrs.evolve(entry, glimpses=glimpses or None, mirror=mirror), tests)

@@ -119,10 +119,18 @@ class Rollouts:
     def model(self) -> WorldModel:
         return trained_model(self.experiment, self.row)
 
+    def _donor(self, test: str, clip: Clip) -> Clip:
+        """The clip before this one. In a mirror test, several paths may start from one image, and are passed over."""
+        clips = self.experiment.splits.tests[test]
+        place = clips.index(clip)
+        earlier = [clips[place - back] for back in range(1, len(clips) + 1)]
+        if test != MIRROR_TEST:
+            return earlier[0]
+        return next((other for other in earlier if other.footage.digest != clip.footage.digest), earlier[0])
+
     def _roll_out(self, test: str, clip: Clip, count: int, partial: Path) -> tuple[Iterator[Tensor], Notes]:
         experiment, spec, model = self.experiment, self.experiment.spec, self.model
-        clips = experiment.splits.tests[test]
-        donor = clips[clips.index(clip) - 1] if self.row.swapped else None
+        donor = self._donor(test, clip) if self.row.swapped else None
         context = experiment.context(clip, self.row.needs_depth, donor)
         text = experiment.text(clip, model.backbone)
         with inference(model, experiment.cluster.device, spec.train.bfloat16, spec.run.compile):
@@ -150,7 +158,8 @@ class Rollouts:
             video.write(path, frames, clip.fps, lossless=True)
             return notes
         if self.row.memory is None:
-            frames = CONTROLS[self.row.name].predict(clip, count, codec)
+            takes_part = test in self.experiment.splits.tests_for(has_model=False)  # PENDING
+            frames = CONTROLS[self.row.name if takes_part else "frozen"].predict(clip, count, codec)
         else:
             frames, notes = self._roll_out(test, clip, count, partial)
         generation.write_video(path, frames, clip, codec)

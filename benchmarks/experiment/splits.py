@@ -11,20 +11,30 @@ from memops.errors import one_line
 from ..datasets import layout
 from ..datasets.base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..datasets.clip import Clip, fingerprint
-from ..datasets.mirror import mirrored
+from ..datasets.folder import Folder
+from ..datasets.mirror import Mirror, mirrored
 from .faults import Faults
+from .progress import track
+from .resolver import FIRST_RECIPE
 from .spec import Spec
 
 
 @attrs.frozen
 class Splits:
-    """`monitored` clips are neither trained nor tested on."""
+    """`monitored` clips are neither trained nor tested on. `mirror` says whose the mirror test is, if there is one."""
 
     label: str
     perspective: str
     train: list[Clip]
     tests: dict[str, list[Clip]]
     monitored: list[Clip] = attrs.field(factory=list)
+    mirror: Mirror | None = None
+
+    def tests_for(self, has_model: bool) -> dict[str, list[Clip]]:
+        """MIND's mirror test shows one image and has no truth, so a control could only hold that image still."""
+        if has_model or self.mirror != "mind":
+            return self.tests
+        return {test: clips for test, clips in self.tests.items() if test != MIRROR_TEST}
 
     @property
     def with_truth(self) -> list[Clip]:
@@ -100,6 +110,24 @@ def _to_monitor(dataset: Dataset, spec: Spec, held_out: list[Clip], tested: list
     return [unused[number * len(unused) // count] for number in range(count)]
 
 
+def _mirror_kind(dataset: Dataset, spec: Spec) -> Mirror | None:
+    """A folder that version 0.1.0 began goes on with the tests that it had, and that version knew only ours."""
+    if spec.recipe == FIRST_RECIPE:
+        return "ours" if MIRROR_TEST in (spec.data.tests or ()) else None
+    if MIRROR_TEST not in (spec.data.tests or dataset.default_tests):
+        return None
+    if MIRROR_TEST not in dataset.splits or spec.world.validation:
+        return "ours"
+    return "mind" if isinstance(dataset, Folder) else "dataset"
+
+
+def _hash_with_progress(clips: Sequence[Clip]) -> None:
+    """A clip keeps its digest, so later steps need not read its file in silence."""
+    if layout.is_slow_to_read([clip.folder for clip in clips if clip.folder]):
+        for clip in track(clips, "hashing clips"):
+            _ = clip.digest
+
+
 def load(dataset: Dataset, spec: Spec, training: bool) -> Splits:
     """The memory test is always there. All faults in the clips are raised together."""
     wanted = spec.data.tests or dataset.default_tests
@@ -119,9 +147,14 @@ def load(dataset: Dataset, spec: Spec, training: bool) -> Splits:
     with faults.caught():
         if ACTION_TEST in wanted and ACTION_TEST in dataset.splits:
             tests[ACTION_TEST] = read_split(dataset, ACTION_TEST, spec)
+    mirror = _mirror_kind(dataset, spec)
+    with faults.caught():
+        if mirror in ("mind", "dataset"):
+            tests[MIRROR_TEST] = read_split(dataset, MIRROR_TEST, spec)
     faults.check()
 
-    if MIRROR_TEST in wanted:
+    _hash_with_progress([*train, *tests[MEMORY_TEST], *tests.get(ACTION_TEST, ())])
+    if mirror == "ours":
         tests[MIRROR_TEST] = [mirrored(clip) for clip in tests[MEMORY_TEST]]
     monitored = _to_monitor(dataset, spec, held_out, tests[MEMORY_TEST]) if training else []
-    return Splits(dataset.label or spec.dataset.name, spec.perspective, train, tests, monitored)
+    return Splits(dataset.label or spec.dataset.name, spec.perspective, train, tests, monitored, mirror)

@@ -13,6 +13,8 @@ from memops.errors import one_line
 from memops.storage import check_format, read_json, write_json
 
 from ..datasets.base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST
+from ..datasets.mirror import Mirror
+from ..evaluation.config import DINO_NOTE
 from ..evaluation.metrics.base import Column
 from ..evaluation.scores import Summary
 from ..experiment.provenance import Part
@@ -27,7 +29,7 @@ _FIRST_RELEASE_COLUMNS = {
     "psnr": Column("PSNR", 2, higher=True),
     "ssim": Column("SSIM", 3, higher=True),
     "lpips": Column("LPIPS", 3, higher=False),
-    "dino": Column("DINOv3", 6, higher=False),
+    "dino": Column("DINOv3", 6, higher=False, note=DINO_NOTE),
     "rpe_trans": Column("RPE trans.", 3, higher=False, estimator="estimator"),
     "rpe_rot": Column("RPE rot.", 2, higher=False, estimator="estimator"),
     "reprojection": Column("Reproj.", 1, higher=True, estimator="depth_estimator"),
@@ -66,6 +68,7 @@ class Row(Summary):
     uses_depth: whether it was given true depth.
     revisit: the share of its generated frames whose place the context showed.
     kept: for the first clips, the latents that each chunk drew on; `glimpses` has a picture of them.
+    mirror: whose paths its mirror test took.
     weights: the digest of its checkpoint.
     """
 
@@ -90,6 +93,7 @@ class Row(Summary):
     estimator: str | None = None
     depth_estimator: str | None = None
     tests: dict[str, Summary] = attrs.field(factory=dict)
+    mirror: Mirror | None = None
     provenance: dict[str, Part] | None = None
     weights: str | None = None
     folder: str | None = None
@@ -97,6 +101,11 @@ class Row(Summary):
     @property
     def is_control(self) -> bool:
         return self.kind == "control"
+
+    @property
+    def mirror_kind(self) -> Mirror:
+        """Version 0.1.0 did not record it. Its runs made our own test, and its `score` took any videos."""
+        return self.mirror or ("unknown" if self.kind == "prediction" else "ours")
 
     def scores(self, test: str) -> Summary:
         return self if test == MEMORY_TEST else self.tests.get(test, Summary())

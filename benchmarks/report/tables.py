@@ -6,8 +6,9 @@ from statistics import fmean
 import attrs
 import numpy as np
 
-from ..datasets.base import MEMORY_TEST
+from ..datasets.base import MEMORY_TEST, MIRROR_TEST
 from ..evaluation.metrics.base import Column
+from . import mirror
 from .cells import Cell, Line, Table
 from .grouping import DEPTH_MARK, Groups, Section, sections
 from .results import PERSPECTIVES, TESTS, Results, Row
@@ -106,6 +107,11 @@ def _gap_notes(groups: Groups, test: str, columns: dict[str, Column]) -> list[st
     stills = {name: sum(clip.still for row in rows for clip in row.scores(test).clips) for name, rows in groups.items()}
     if flagged := [f"{name} ({count})" for name, count in stills.items() if count]:
         notes.append(f"Videos that never move, and so get no mirror or reprojection score: {', '.join(flagged)}.")
+    for name, rows in groups.items():
+        if short := [clip.shortfall for row in rows for clip in row.scores(test).clips if clip.shortfall]:
+            notes.append(
+                f"{name} ends early in {len(short)} clips, by at most {max(short)} frames, which are left out."
+            )
     firsts = [rows[0].scores(test) for rows in groups.values()]
     reasons = {key: reason for scores in firsts for key, reason in scores.missing.items()}
     for key, reason in reasons.items():
@@ -192,8 +198,11 @@ def _overviews(results: Results, perspective: str) -> Iterator[Table]:
 
 def _of_section(section: Section) -> Iterator[Table]:
     for test, title in TESTS.items():
-        if groups := section.main_groups(test):
+        if test != MIRROR_TEST and (groups := section.main_groups(test)):
             yield scores(f"{title}: {section.title}", section, groups, test)
+    for title, note, groups in mirror.comparable(section.main_groups(MIRROR_TEST)):
+        table = scores(f"{title}: {section.title}", section, groups, MIRROR_TEST)
+        yield attrs.evolve(table, notes=[note, *table.notes])
     everything = section.groups()
     for key, names in section.results.ablations.items():
         if set(names) <= everything.keys():
