@@ -8,6 +8,7 @@ _MODULES = {
     "run": "benchmarks.experiment.api",
     "train": "benchmarks.experiment.api",
     "evaluate": "benchmarks.experiment.api",
+    "generate": "benchmarks.experiment.api",
     "load_clips": "benchmarks.experiment.api",
     "load_results": "benchmarks.experiment.api",
     "Clip": "benchmarks.datasets.clip",

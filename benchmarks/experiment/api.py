@@ -9,17 +9,26 @@ from typing import Any
 import attrs
 
 from memops import MemopsError, WorldModel
+from memops.errors import suggest
 
 from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import Clip
 from ..evaluation.controls import CONTROLS
 from ..report import merge
 from ..report.results import Results
-from . import runner, splits
+from . import generating, runner, splits
 from . import vary as varying
+from .generating import Generation
+from .journey import Journey
 from .plan import make_plan, resolved
 from .request import Request, setting_key
 from .rows import Predictor, Row
+
+
+_GENERATE_OPTIONS = (
+    *("subfolder", "revision", "base", "seed", "horizon", "device"),
+    *("perspective", "set", "settings", "config", "plugin"),
+)
 
 
 def run(memory: Any = None, **options: Any) -> Results:
@@ -74,6 +83,26 @@ def evaluate(model: WorldModel | str | Path | Predictor, *, name: str | None = N
     if options.get("out") is None:
         results.folder = None
     return results
+
+
+def generate(checkpoint: WorldModel | str | Path, *, out: str | Path, **options: Any) -> Generation:
+    """Write a video from an `image` or a `clip`, along `keys` such as "w*8,left*24" or along a `path`.
+
+    Each flag of the command is a keyword. `image` may also be a PIL image or uint8 [H, W, 3], `clip` a `Clip`, and
+    `path` `Cameras` or camera-to-world matrices [T, 4, 4], in metres with OpenCV's axes.
+    """
+    own = attrs.fields_dict(Journey)
+    known = [*own, *_GENERATE_OPTIONS]
+    if unknown := options.keys() - known:
+        raise MemopsError(f"unknown option '{min(unknown)}'. {suggest(min(unknown), known)}")
+    journey = Journey(**{name: value for name, value in options.items() if name in own and value is not None})
+    request = Request.of({name: value for name, value in options.items() if name not in own})
+    with ExitStack() as scratch:
+        if isinstance(checkpoint, WorldModel):
+            folder = Path(scratch.enter_context(TemporaryDirectory(prefix="memops-")))
+            checkpoint.save_pretrained(folder)
+            checkpoint = folder
+        return generating.generate(attrs.evolve(request, checkpoint=checkpoint), journey, Path(out).expanduser())
 
 
 def load_clips(data: Any = None, split: str = MEMORY_TEST, **options: Any) -> list[Clip]:

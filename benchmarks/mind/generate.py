@@ -1,16 +1,27 @@
-"""Turn a checkpoint and one clip into a video."""
+"""Turn a checkpoint and an image or a clip into a video."""
 
 from argparse import ArgumentParser, Namespace
 
-from ..experiment.generating import generate
-from ..experiment.request import Request
+from ..experiment.api import generate
 from . import flags
+from .import_ import add_pose_flags
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     flags.add_checkpoint(parser, required=True)
-    add("--clip", type=flags.path, required=True, metavar="DIR", help="holds video.mp4 and action.json")
+    add("--image", type=flags.path, metavar="FILE", help="the frame to start from")
+    add("--clip", type=flags.path, metavar="DIR", help="holds video.mp4 and action.json; its context is the start")
+    add("--keys", metavar="KEYS", help='as in "w*8,w+left*4", of w, s, a, d, up, down, left, right and wait')
+    add("--path", type=flags.path, metavar="FILE|DIR", help="poses to follow; the first is where the start stands")
+    add_pose_flags(parser, required=False)
+    add("--absolute", action="store_true", help="the path is in the clip's own world, and is not moved")
+    add("--turn", type=float, metavar="DEGREES", help="how far a key turns in a frame, as --step is how far it moves")
+    add("--orbit", type=float, metavar="METRES", help="how far a third-person camera is behind what it turns about")
+    add("--idle", action="store_true", help="give the model cameras alone, if it was trained without keys")
+    add("--fov", type=float, metavar="DEGREES", help="the image's horizontal field of view (default: 90)")
+    add("--fps", type=float, help="of the video")
+    add("--caption", help="for a backbone that reads text")
     add("--seed", type=int, default=0, metavar="N")
     add("--out", type=flags.path, required=True, metavar="FILE.mp4|DIR")
     flags.add_computing(parser)
@@ -19,6 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    path, count = generate(Request.of(flags.options(args, "clip", "out")), args.clip, args.out)
-    print(f"{path}: {count} frames")
+    made = generate(**flags.options(args))
+    drawn = f". Its path is drawn in {made.picture}" if made.picture else ""
+    print(f"{made.video}: {len(made.cameras)} frames{drawn}")
     return 0

@@ -1,0 +1,169 @@
+"""`generate` along a path that has no true video."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import errors, mind, small_model
+from PIL import Image
+
+from benchmarks.datasets import steering, video
+from benchmarks.datasets.base import WorldConfig
+from benchmarks.datasets.clip import Clip
+from benchmarks.datasets.worlds.clips import make_clip
+from benchmarks.experiment.journey import Journey, as_clip
+from benchmarks.experiment.resolver import resolve
+from memops import Cameras, MemopsError, Rollout, harness
+
+TURN_AND_RETURN = "left*6,right*6"
+
+
+def room(perspective="1st", split="mem_test"):
+    return make_clip(WorldConfig(context=60, future=40), perspective, split, 1, (48, 64))
+
+
+def planned(perspective="1st", **asked):
+    return as_clip(Journey(**asked), resolve("cpu", {}, perspective=perspective))
+
+
+def spelled(codes):
+    names = (("w", "s"), ("a", "d"), ("up", "down"), ("left", "right"))
+    frames = ([pair[code - 1] for pair, code in zip(names, row) if code] for row in codes.tolist())
+    return ",".join("+".join(keys) or "wait" for keys in frames)
+
+
+@pytest.fixture(scope="module")
+def frame():
+    return next(room().pixels())
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Untrained, but for a last layer that is not zero, so that the cameras and the memory count."""
+    model = small_model("sweep")
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in model.backbone.parameters():
+            if not weight.any():
+                weight.normal_(0, 0.05, generator=generator)
+    return model
+
+
+def test_keys_are_read_as_minds_codes():
+    assert steering.parse_keys(" W * 2, s+Right wait,a+up,d + down+left,").tolist() == [
+        [1, 0, 0, 0],
+        [1, 0, 0, 0],
+        [2, 0, 0, 2],
+        [0, 0, 0, 0],
+        [0, 1, 1, 0],
+        [0, 2, 2, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [("lfet*3", "Did you mean 'left'"), ("w+s", "opposite"), ("w*-1", "KEY.FRAMES"), ("", "not 0"), ("w*999999", "to")],
+)
+def test_bad_keys_are_named(keys, said):
+    with pytest.raises(MemopsError, match=said):
+        steering.parse_keys(keys)
+
+
+@pytest.mark.parametrize("perspective", ["1st", "3rd"])
+@pytest.mark.parametrize("split", ["mem_test", "action_space_test"])
+def test_a_walks_keys_give_its_cameras_and_its_cameras_its_keys(perspective, split):
+    """The action-space test is 1.4 times as fast, which must be learned from the context."""
+    walk = room(perspective, split)
+    by_keys = planned(perspective, clip=walk, keys=spelled(walk.actions[walk.mark :]))
+    torch.testing.assert_close(by_keys.cameras.c2w, walk.cameras.c2w)
+    by_poses = planned(perspective, clip=walk, path=walk.cameras.c2w[0, walk.mark :], absolute=True)
+    assert torch.equal(by_poses.actions, walk.actions) and walk.actions[walk.mark :].any(0).all()
+
+
+def test_an_image_moves_at_the_rooms_pace_unless_told_otherwise(frame):
+    for asked, ahead, degrees in (({}, 0.4, 45), ({"step": 1.0, "turn": 30.0}, 2, 90)):
+        last = planned(image=frame, keys="w*2,left*3", **asked).cameras.c2w[0, -1].numpy()
+        angle = np.radians(degrees)
+        np.testing.assert_allclose(last[:3, 3], [0, 0, ahead], atol=1e-9)
+        np.testing.assert_allclose(last[:3, 2], [-np.sin(angle), 0, np.cos(angle)], atol=1e-9)
+
+
+def test_a_model_is_given_no_keys_after_a_clip_that_moved_without_any(frame):
+    walk = room()
+    keyless = Clip("a", walk.footage, walk.cameras, 0 * walk.actions, walk.mark)
+    assert not planned(clip=keyless, keys="w*2").actions.any()
+    assert not planned(image=frame, keys="w*2", idle=True).actions.any()
+    assert planned(image=frame, keys="w*2").actions[:, 0].tolist() == [0, 1, 1]
+
+
+def test_keys_a_pose_file_and_python_make_one_video(model, frame, tmp_path, capsys):
+    made = harness.generate(model, image=frame, keys="w*2,left*3", out=tmp_path / "python.mp4")
+    frames = made.frames()
+    assert len(frames) == len(made.cameras) == 6 and (frames[0].int() - frame).abs().max() <= 3
+    assert "<svg" in made.picture.read_text() and "generating: 3/3" in capsys.readouterr().err
+
+    model.save_pretrained(tmp_path / "model")
+    Image.fromarray(frame.numpy()).save(tmp_path / "start.png")
+    start = ["generate", "--checkpoint", tmp_path / "model", "--image", tmp_path / "start.png"]
+    assert mind(*start, "--keys", "w*2,left*3", "--out", tmp_path / "keys.mp4") == 0
+    assert (tmp_path / "keys.mp4").read_bytes() == made.video.read_bytes()
+
+    # The same path in another world, with OpenGL's axes and in centimetres.
+    elsewhere = room().cameras.c2w[0, 7].numpy() @ made.cameras.c2w[0].numpy() @ np.diag([1, -1, -1, 1])
+    elsewhere[:, :3, 3] *= 100
+    np.savetxt(tmp_path / "poses.txt", elsewhere.reshape(-1, 16))
+    reading = ["--format", "matrices", "--axes", "opengl", "--units", "cm"]
+    assert mind(*start, "--path", tmp_path / "poses.txt", *reading, "--out", tmp_path / "poses.mp4") == 0
+    assert mind(*start, "--keys", "w*2,right*3", "--out", tmp_path / "other.mp4") == 0
+    same, other = (torch.stack(list(video.read(tmp_path / name))).float() for name in ("poses.mp4", "other.mp4"))
+    assert (same - frames).abs().mean() < 0.1 and (other - frames).abs().mean() > 1
+
+
+def test_an_interrupted_video_goes_on_from_its_last_chunk(model, frame, tmp_path, monkeypatch):
+    asked = {"image": frame, "keys": "left*6"}
+    whole = harness.generate(model, **asked, out=tmp_path / "whole.mp4")
+    step, chunks = Rollout.step, []
+
+    def stopping_once(self, *args):
+        chunks.append(self.chunk)
+        if chunks == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    monkeypatch.setattr(Rollout, "step", stopping_once)
+    with pytest.raises(KeyboardInterrupt):
+        harness.generate(model, **asked, out=tmp_path / "resumed.mp4")
+    resumed = harness.generate(model, **asked, out=tmp_path / "resumed.mp4")
+    assert chunks == [0, 1, 2, 2] and resumed.video.read_bytes() == whole.video.read_bytes()
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_turning_away_and_back_ends_at_the_first_camera_and_its_picture(frame):
+    """With no training: the room, drawn from the cameras that the keys give."""
+    walk = room()
+    start = Clip(walk.name, walk.footage, walk.cameras, walk.actions, mark=1)
+    cameras = planned(clip=start, keys=TURN_AND_RETURN).cameras
+    drawn = type(walk.footage)(walk.footage.scene, cameras, None, walk.footage.info, "turned")
+    first, middle, last = (next(iter(drawn.frames(n, n + 1))).float() for n in (0, 6, 12))
+    assert torch.equal(first, frame.float()) and (last - first).abs().mean() < 0.1 < 10 < (middle - first).abs().mean()
+
+
+def test_a_memory_that_needs_depth_says_that_an_image_has_none(frame, tmp_path, capsys):
+    harness.generate(small_model("vmem"), image=frame, path=Cameras.from_c2w(np.eye(4)[None].repeat(3, 0)), out=tmp_path)
+    assert "one image has none" in capsys.readouterr().err and video.probe(tmp_path / "video.mp4").frames == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--keys", "w"], "one --image or one --clip"),
+        (["--image", "a.png"], "Add --keys"),
+        (["--image", "a.png", "--keys", "w", "--path", "p"], "Give one of them"),
+        (["--image", "a.png", "--path", "p"], "--format matrices"),
+        (["--image", "a.png", "--keys", "w", "--units", "cm"], "--units is only for a --path file"),
+        (["--image", "a.png", "--keys", "w", "--step", "nan"], "--step must be over 0"),
+        (["--clip", "a", "--turn", "3"], "--turn is only for --keys or --path"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_named(words, said, tmp_path, capsys):
+    assert mind("generate", "--checkpoint", tmp_path, *words, "--out", tmp_path) == 2
+    assert said in errors(capsys)[0]
