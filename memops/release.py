@@ -57,6 +57,7 @@ def translate(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             "layers": encoder["num_layers"],
             "heads": encoder["num_heads"],
             "stride": encoder["compact_stride"],
+            "float32": True,  # the release's memory uses bfloat16 for the attention kernel alone
         }
         return {
             "backbone": {"name": "wan", "config": backbone | QUIRKS["backbone"]},

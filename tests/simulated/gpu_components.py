@@ -5,10 +5,10 @@ import runpy
 import attrs
 import pytest
 import torch
-from helpers import ROOT, small_model
+from helpers import DATA, ROOT, small_model
 from tiny_teachers import tiny_teachers
 
-from memops import Rollout, attach, create_objective, create_operator, create_teacher, list_operators
+from memops import Rollout, WorldModel, attach, create_objective, create_operator, create_teacher, list_operators
 from memops.learner import Learner
 from memops.registry import registry
 
@@ -158,3 +158,19 @@ def test_an_attached_memory_follows_a_bfloat16_pipeline_to_the_gpu(gpu, pipeline
     velocity = stock(noisy, torch.tensor([500], device=gpu), text).sample
     velocity.float().square().mean().backward()
     assert velocity.dtype == torch.bfloat16 and all(weight.grad.is_cuda for weight in attached.parameters())
+
+
+def test_the_authors_checkpoint_keeps_its_time_embedding_and_memory_in_float32(gpu):
+    model = WorldModel.from_pretrained(DATA / "gim-world/checkpoint").to(gpu)
+    types = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _, __, output, name=name: types.update({name: output.dtype}))
+    model.config = attrs.evolve(model.config, sampler=attrs.evolve(model.config.sampler, steps=1))
+    generate(model, autocast=True)
+
+    def types_in(part):
+        return {dtype for name, dtype in types.items() if part in name}
+
+    assert types_in("memory.") == types_in("time_embedder") == types_in("time_proj") == {torch.float32}
+    assert types_in("attn1") == {torch.bfloat16}
