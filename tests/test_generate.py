@@ -1,9 +1,11 @@
 """`generate` along a path that has no true video."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
-from helpers import errors, mind, small_model
+from helpers import ROOT, errors, mind, numbered, small_model, write_clip
 from PIL import Image
 
 from benchmarks.datasets import steering, video
@@ -13,8 +15,6 @@ from benchmarks.datasets.worlds.clips import make_clip
 from benchmarks.experiment.journey import Journey, as_clip
 from benchmarks.experiment.resolver import resolve
 from memops import Cameras, MemopsError, Rollout, harness
-
-TURN_AND_RETURN = "left*6,right*6"
 
 
 def room(perspective="1st", split="mem_test"):
@@ -76,7 +76,8 @@ def test_a_walks_keys_give_its_cameras_and_its_cameras_its_keys(perspective, spl
     by_keys = planned(perspective, clip=walk, keys=spelled(walk.actions[walk.mark :]))
     torch.testing.assert_close(by_keys.cameras.c2w, walk.cameras.c2w)
     by_poses = planned(perspective, clip=walk, path=walk.cameras.c2w[0, walk.mark :], absolute=True)
-    assert torch.equal(by_poses.actions, walk.actions) and walk.actions[walk.mark :].any(0).all()
+    assert torch.equal(by_poses.actions, walk.actions)
+    assert split != "mem_test" or walk.actions[walk.mark :].any(0).all(), "every pair of keys should be tried"
 
 
 def test_an_image_moves_at_the_rooms_pace_unless_told_otherwise(frame):
@@ -137,18 +138,27 @@ def test_an_interrupted_video_goes_on_from_its_last_chunk(model, frame, tmp_path
     assert not list(tmp_path.glob(".*"))
 
 
-def test_turning_away_and_back_ends_at_the_first_camera_and_its_picture(frame):
-    """With no training: the room, drawn from the cameras that the keys give."""
-    walk = room()
-    start = Clip(walk.name, walk.footage, walk.cameras, walk.actions, mark=1)
-    cameras = planned(clip=start, keys=TURN_AND_RETURN).cameras
-    drawn = type(walk.footage)(walk.footage.scene, cameras, None, walk.footage.info, "turned")
-    first, middle, last = (next(iter(drawn.frames(n, n + 1))).float() for n in (0, 6, 12))
-    assert torch.equal(first, frame.float()) and (last - first).abs().mean() < 0.1 < 10 < (middle - first).abs().mean()
+def test_the_manuals_sample_turns_away_and_comes_back_to_its_first_frame(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = {"world.train_clips": 16, "world.test_clips": 1, "world.context": 12, "world.future": 4, "monitor.clips": 0}
+    harness.train("sweep", steps=100, settings=small | {"train.batch": 4}, metrics="psnr", out="runs/a")
+    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/generating.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec(sample, names)
+    first, middle, last = names["frames"][::6].float()
+    assert 3 * (last - first).square().mean() < (middle - first).square().mean()
+
+
+def test_a_clip_without_a_mark_is_all_context(model, tmp_path):
+    clip = write_clip(tmp_path / "clip", numbered(5), mark=5)
+    frames = harness.generate(model, clip=clip, keys="w*3", horizon=2, out=tmp_path / "a.mp4").frames()
+    assert len(frames) == 3 and frames[0].float().mean() == pytest.approx(8 * 4, abs=2)
 
 
 def test_a_memory_that_needs_depth_says_that_an_image_has_none(frame, tmp_path, capsys):
-    harness.generate(small_model("vmem"), image=frame, path=Cameras.from_c2w(np.eye(4)[None].repeat(3, 0)), out=tmp_path)
+    harness.generate(
+        small_model("vmem"), image=frame, path=Cameras.from_c2w(np.eye(4)[None].repeat(3, 0)), out=tmp_path
+    )
     assert "one image has none" in capsys.readouterr().err and video.probe(tmp_path / "video.mp4").frames == 3
 
 

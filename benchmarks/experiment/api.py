@@ -24,7 +24,6 @@ from .plan import make_plan, resolved
 from .request import Request, setting_key
 from .rows import Predictor, Row
 
-
 _GENERATE_OPTIONS = (
     *("subfolder", "revision", "base", "seed", "horizon", "device"),
     *("perspective", "set", "settings", "config", "plugin"),

@@ -158,7 +158,8 @@ class Rollouts:
             video.write(path, frames, clip.fps, lossless=True)
             return notes
         if self.row.memory is None:
-            takes_part = test in self.experiment.splits.tests_for(has_model=False)  # PENDING
+            # Where a control takes no part there is no truth to read, and its video is never shown.
+            takes_part = test in self.experiment.splits.tests_for(has_model=False)
             frames = CONTROLS[self.row.name if takes_part else "frozen"].predict(clip, count, codec)
         else:
             frames, notes = self._roll_out(test, clip, count, partial)

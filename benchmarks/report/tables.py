@@ -110,7 +110,7 @@ def _gap_notes(groups: Groups, test: str, columns: dict[str, Column]) -> list[st
     for name, rows in groups.items():
         if short := [clip.shortfall for row in rows for clip in row.scores(test).clips if clip.shortfall]:
             notes.append(
-                f"{name} ends early in {len(short)} clips, by at most {max(short)} frames, which are left out."
+                f"{name} ends early in {len(short)} clips, by at most {max(short)} frames, which are unscored."
             )
     firsts = [rows[0].scores(test) for rows in groups.values()]
     reasons = {key: reason for scores in firsts for key, reason in scores.missing.items()}
@@ -183,7 +183,7 @@ def _overviews(results: Results, perspective: str) -> Iterator[Table]:
     if not (tasks := task_sections(results, perspective)):
         return
     groups, headline = tasks[0].main_groups(), tasks[0].headline or ""
-    measures = {tasks[0].columns[headline].title: (headline,)} if headline else {}
+    measures: dict[str, tuple[str, ...]] = {tasks[0].columns[headline].title: (headline,)} if headline else {}
     if TASK_SCORES[0] in tasks[0].columns:
         measures["PSNR of each task's pixels"] = TASK_SCORES
     for measure, keys in measures.items():
