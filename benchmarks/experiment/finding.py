@@ -97,9 +97,9 @@ def _mirror_kind(folder: Path, predictions: list[Prediction]) -> Mirror | None:
 def _warn_of_rates(side: Path, predictions: list[Prediction]) -> None:
     mismatched: dict[tuple[float, float], list[str]] = {}
     for one in predictions:
-        rate = one.footage.info.fps
+        rate = float(one.footage.info.fps)
         if one.clip is not None and rate and not math.isclose(rate, one.clip.fps, rel_tol=_SAME_RATE):
-            mismatched.setdefault((float(rate), float(one.clip.fps)), []).append(one.name)
+            mismatched.setdefault((rate, float(one.clip.fps)), []).append(one.name)
     for (rate, true_rate), names in mismatched.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         say(
