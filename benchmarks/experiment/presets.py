@@ -99,11 +99,22 @@ RECIPE: Tree = {
 }
 """What the small presets change in `_CPU`, key by key. A folder that version 0.1.0 began goes on without it."""
 
-RECIPE_FOOTAGE: dict[str, Any] = {"train.recolour": True, "train.own_history": 0.5}
-"""What the small presets change for footage, whose clips are fewer and longer than the built-in ones."""
+_LONG_STEPS = 3200
+
+RECIPE_FOOTAGE: dict[str, Any] = {
+    "train.steps": 1400,
+    "train.max_history": 200,
+    "train.recolour": True,
+    "train.own_history": 0.5,
+    "train.drift": 0.3,
+}
+"""What `cpu` changes for footage, whose clips are fewer, longer and harder than the built-in ones."""
+
+RECIPE_FOOTAGE_LONG: dict[str, Any] = RECIPE_FOOTAGE | {"train.steps": _LONG_STEPS}
+"""The same for `cpu-long`."""
 
 FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}
-"""What the `cpu` presets change in `train` for `--data`, whose clips are fewer and longer than the built-in ones."""
+"""What version 0.1.0's `cpu` presets changed in `train` for footage."""
 
 
 def preset_tree(name: str, released: bool = False) -> Tree:
@@ -114,6 +125,8 @@ def preset_tree(name: str, released: bool = False) -> Tree:
     merged = {section: tree.get(section, {}) | RECIPE.get(section, {}) for section in tree | RECIPE}
     for component, settings in RECIPE.get("components", {}).items():
         merged["components"][component] = tree["components"].get(component, {}) | settings
+    if name == "cpu-long":
+        merged["train"]["steps"] = _LONG_STEPS
     return merged
 
 
