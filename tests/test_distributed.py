@@ -12,6 +12,8 @@ from helpers import ENV, QUICK, ROOT, mind, outcome, rows, sets, weights
 
 from benchmarks.experiment import jobs
 from benchmarks.training import loop
+from benchmarks.training.cluster import Cluster
+from memops.storage import read_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun's CPU back end is tested on Linux")
 WORDS = [*QUICK, "--steps", "3", *sets(train__muon_rate=0, train__learning_rate=1e-4, train__batch=4)]
@@ -21,19 +23,42 @@ import json, os, pathlib, shutil, sys
 import torch
 from benchmarks.mind.cli import main
 from benchmarks.training import snapshot
+from benchmarks.training.cluster import Cluster
 
-out, save = pathlib.Path(sys.argv[-1]), snapshot.save
+out, save, unsharded, gathered = pathlib.Path(sys.argv[-1]), snapshot.save, Cluster.unsharded, []
+
+def counted(self, tensors):
+    kept = unsharded(self, tensors)
+    gathered.append(len(kept))
+    return kept
 
 def watched(path, learner, optimisers, notes, cluster):
     save(path, learner, optimisers, notes, cluster)
     held = sum((p.to_local() if hasattr(p, "to_local") else p).numel() for p in learner.parameters())
-    seen = [os.getpid(), torch.distributed.get_world_size(), held / sum(p.numel() for p in learner.parameters())]
+    share = held / sum(p.numel() for p in learner.parameters())
+    seen = [os.getpid(), torch.distributed.get_world_size(), share, sum(gathered) > 0]
     (out / f"rank-{cluster.rank}.json").write_text(json.dumps(seen))
     if notes["step"] == 2 and cluster.is_main:
         shutil.copy(path, out / "step-2")
 
-snapshot.save = watched
+snapshot.save, Cluster.unsharded = watched, counted
 sys.exit(main())
+"""
+TELLING = """
+import pathlib, memops
+
+class Telling(memops.MemoryOperator):
+    reads = 0
+
+    def read(self, state, target, embed, generator):
+        self.reads += 1
+        if self.reads == 2:
+            pathlib.Path(__file__).with_name("told").touch()
+        return self.select(state, [-1], embed)
+
+@memops.hookimpl
+def memops_operators():
+    return {"telling": Telling}
 """
 
 
@@ -55,7 +80,8 @@ def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_p
     (script := tmp_path / "watched.py").write_text(WATCHED)
     two, one = tmp_path / "two", tmp_path / "one"
     torchrun(script, *WORDS, *sets(train__parallel=parallel), "--out", two)
-    pids, sizes, shares = zip(*(json.loads(path.read_text()) for path in two.glob("rank-*.json")))
+    pids, sizes, shares, gathers = zip(*(json.loads(path.read_text()) for path in sorted(two.glob("rank-*.json"))))
+    assert gathers == (True, False)
     assert len(set(pids)) == 2 and sizes == (2, 2) and shares == pytest.approx((share, share), abs=0.02)
     torch.testing.assert_close(weights(two), weights(alone), atol=1e-5, rtol=0)
     validated = [[point["psnr"] for point in rows(out)["gim"]["validation"]] for out in (two, alone)]
@@ -87,3 +113,30 @@ def test_rows_side_by_side_equal_rows_in_turn(alone, tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "_take_groups", after_the_worker)
     assert mind(*WORDS, "--jobs", 2, "--out", tmp_path) == 0
     assert outcome(tmp_path) == outcome(alone)
+
+
+def test_a_worker_saves_when_stopped_even_where_terminate_kills_as_on_windows(tmp_path, monkeypatch):
+    """The worker's memory says when its second step has begun, and the parent is then interrupted."""
+    (plugin := tmp_path / "telling.py").write_text(TELLING)
+    told = tmp_path / "told"
+
+    def interrupted(*_):
+        deadline = time.monotonic() + 300
+        while not told.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jobs, "_take_groups", interrupted)
+    monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
+    words = ["--plugin", plugin, "--memory", "telling", *QUICK, "--steps", 10**5, *sets(train__save_every=600)]
+    assert mind(*words, "--jobs", 2, "--out", tmp_path / "out") == 130
+    assert read_tensors(tmp_path / "out/rows/telling/seed-0/snapshot.safetensors")[1]["step"] >= 2
+
+
+def test_a_process_that_fails_says_so_before_it_waits_for_the_others(monkeypatch, capsys):
+    cluster, said_by_then = Cluster("cpu"), []
+    cluster.rank, cluster.size = 1, 2
+    monkeypatch.setattr(cluster, "gather", lambda _: said_by_then.append(capsys.readouterr().err))
+    with pytest.raises(OSError, match="no such clip"), cluster.together():
+        raise OSError("no such clip")
+    assert len(said_by_then) == 1 and "process 1" in said_by_then[0] and "no such clip" in said_by_then[0]

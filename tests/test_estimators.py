@@ -1,9 +1,10 @@
+import json
 import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import numbered, shared, walk
+from helpers import QUICK, mind, numbered, rows, sets, shared, walk
 
 from benchmarks.datasets.records import load_clip
 from benchmarks.datasets.worlds.clips import WorldConfig, make_clip
@@ -87,3 +88,41 @@ def test_an_absent_or_failing_tool_is_named(tmp_path):
     failing = create("estimator", "vipe", {"command": program(tmp_path / "vipe", "sys.exit('no CUDA')")})
     with pytest.raises(MemopsError, match=r"ViPE failed \(no CUDA\)"):
         failing(numbered(2), torch.zeros(4))
+
+
+@pytest.mark.parametrize(("visible", "own"), [(None, "1"), ("4, 6,7", "6"), ("GPU-a1,GPU-b2", "GPU-b2")])
+def test_a_child_sees_only_its_own_process_gpu_and_no_cluster(tmp_path, monkeypatch, visible, own):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "empty_cache", (tmp_path / "emptied").touch)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    body = """import json, os
+seen = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK")]
+sys.exit(json.dumps([*seen, pathlib.Path(__file__).with_name("emptied").exists()]))
+"""
+    with pytest.raises(MemopsError) as caught:
+        create("estimator", "vipe", {"command": program(tmp_path / "vipe", body)})(numbered(2), torch.zeros(4))
+    assert json.dumps([own, None, True]) in str(caught.value)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_vipe_in_the_current_folder_runs_once_a_video_and_is_not_asked_for_depth(tmp_path, monkeypatch, fails):
+    body = f"""
+video, out = pathlib.Path(sys.argv[2]), sys.argv[4]
+open("launches", "a").write("x")
+assert not {fails}
+for kind, data in (("pose", {walk(4).c2w[0].tolist()}), ("intrinsics", [[24, 24, 24, 16]] * 4)):
+    pathlib.Path(out, kind).mkdir()
+    np.savez(pathlib.Path(out, kind, video.stem + ".npz"), data=np.float32(data), inds=range(4))
+"""
+    program(tmp_path / "vipe", body)
+    monkeypatch.chdir(tmp_path)
+    words = ["--memory", "recent", *QUICK, "--metrics", "rpe,reprojection", "--estimator", "vipe"]
+    assert mind(*words, *sets(estimator__command="./vipe", world__test_clips=1), "--out", "out") == 0
+    found = rows(tmp_path / "out")["recent"]
+    assert (found["metrics"]["rpe_rot"] is None) == fails and found["metrics"]["reprojection"] is not None
+    videos = {path.read_bytes() for path in tmp_path.glob("out/rows/*/*/1st_data/**/video.mp4")}
+    assert (tmp_path / "launches").read_text() == "x" * (len(videos) + 1)  # and the true one

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -69,6 +70,89 @@ def test_a_signal_saves_the_step_and_exits(kind, tmp_path, monkeypatch):
     words = [*QUICK, "--steps", 5, "--out", tmp_path]
     assert mind(*words) == 130 and read_tensors(tmp_path / "rows/gim/seed-0/snapshot.safetensors")[1]["step"] == 3
     assert mind(*words) == 0 and len(calls) == 5
+
+
+COUNTING = """
+import torch, memops
+
+class Counting(memops.MemoryOperator):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.register_buffer("reads", torch.zeros(()))
+
+    def read(self, state, target, embed, generator):
+        self.reads += self.training
+        return self.select(state, [-1], embed)
+
+@memops.hookimpl
+def memops_operators():
+    return {"counting": Counting}
+"""
+
+
+@posix
+def test_a_signal_waits_for_neither_a_long_step_nor_a_validation_and_loses_nothing(tmp_path, monkeypatch):
+    (plugin := tmp_path / "counting.py").write_text(COUNTING)
+    words = ["--plugin", plugin, "--memory", "counting", *QUICK, "--steps", 4]
+    words += sets(train__batch=3, train__micro_batch=1, train__save_every=600, monitor__clips=1, monitor__times=2)
+    assert mind(*words, "--out", tmp_path / "alone") == 0
+    out, calls = tmp_path / "stopped", []
+
+    def signalling(method, at):
+        def wrapped(*arguments):
+            calls.append(method.__name__)
+            if calls.count(method.__name__) == at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return method(*arguments)
+
+        return wrapped
+
+    def saved():
+        tensors, notes = read_tensors(out / "rows/counting/seed-0/snapshot.safetensors")
+        return notes["step"], int(tensors["model.memory.reads"])
+
+    monkeypatch.setattr(Learner, "forward", signalling(Learner.forward, at=4))
+    monkeypatch.setattr(Rollout, "step", signalling(Rollout.step, at=1))
+    assert mind(*words, "--out", out) == 130 and calls == ["forward"] * 4 and saved() == (1, 3)
+    assert mind(*words, "--out", out) == 130 and calls == ["forward"] * 7 + ["step"] and saved() == (2, 6)
+    assert mind(*words, "--out", out) == 0 and outcome(out) == outcome(tmp_path / "alone")
+    for key in ("curve", "validation"):
+        assert rows(out)["counting"][key] == rows(tmp_path / "alone")["counting"][key] != []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_file_is_replaced_or_deleted_while_open_or_mapped_which_windows_refuses(tmp_path, monkeypatch):
+    """Training and a rollout are resumed, and a cached array that has been read is made again."""
+    touched, in_use, calls, step = set(), [], [], Rollout.step
+
+    def guarded(change):
+        def wrapped(path, *other, **options):
+            target = (other[0] if other else path).resolve()
+            if target.exists():
+                touched.add(target.suffix)
+                is_open = any(link.resolve() == target for link in list(Path("/proc/self/fd").iterdir()))
+                if is_open or f"{target}\n" in Path("/proc/self/maps").read_text():
+                    in_use.append(target.relative_to(tmp_path))
+            return change(path, *other, **options)
+
+        return wrapped
+
+    def interrupted(self, *arguments):
+        calls.append(self.chunk)
+        if len(calls) in (1, 5):  # the first is a validation's
+            raise KeyboardInterrupt
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Rollout, "step", interrupted)
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(Path, name, guarded(getattr(Path, name)))
+    words = ["--memory", "recent", *QUICK, *sets(monitor__clips=1, monitor__times=2, monitor__frames=1)]
+    words += [*sets(train__save_every=0), "--out", tmp_path]
+    assert mind(*words) == 130
+    for path in tmp_path.glob("cache/latents/*.npy"):
+        os.truncate(path, 200)
+    assert [mind(*words), mind(*words)] == [130, 0] and calls[3:6] == [0, 1, 1]
+    assert touched >= {".npy", ".safetensors"} and in_use == []
 
 
 def test_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Runs rows one after another, or side by side in processes of their own. One row's failure is only its own."""
 
+import _thread
 import errno
 import json
 import os
@@ -91,6 +92,7 @@ def run_group(experiment: Experiment, rows: Sequence[Row]) -> None:
     cluster = experiment.cluster
     for row in rows:
         folder = RowFolder(row.folder(experiment.out))
+        cluster.release()  # the teacher, or the row before, which may have failed for want of memory
         try:
             with isolated():
                 _run_row(experiment, row)
@@ -117,20 +119,29 @@ def _take_groups(experiment: Experiment, claims: Path) -> None:
         run_group(experiment, rows)
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # the parent holds the pipe open until it ends, however it ends
-    os._exit(1)
+def _follow_parent() -> None:
+    """A byte on standard input stops this process as Ctrl-C would. The pipe's end, the parent's death, kills it."""
+    pipe = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:  # a program that this one starts must not take that byte
+        os.dup2(nothing.fileno(), 0)
+
+    def listen() -> None:
+        while os.read(pipe, 1):
+            _thread.interrupt_main()
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
 
 
 def work(number: int, folder: str) -> None:
     """A worker process. `folder` has the claims, and the order that `side_by_side` wrote."""
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with (
         suppress(KeyboardInterrupt),
         stopping.at_once(),
         progress.as_lines(),
         Path(folder, "order").open("rb") as order,
     ):
+        _follow_parent()
         for source in cloudpickle.load(order):
             with suppress(MemopsError):
                 load_plugin(source)
@@ -142,18 +153,25 @@ def work(number: int, folder: str) -> None:
             _take_groups(experiment, Path(folder))
 
 
-@contextmanager
-def _worker(number: int, folder: str) -> Iterator[subprocess.Popen[bytes]]:
+def _start_worker(number: int, folder: str) -> subprocess.Popen[bytes]:
     # multiprocessing would run the user's script again, and could not send it a notebook's classes.
     paths = json.dumps([str(path) for path in sys.path])
-    process = subprocess.Popen([sys.executable, "-c", _START_WORKER, paths, str(number), folder], stdin=subprocess.PIPE)
+    command = [sys.executable, "-c", _START_WORKER, paths, str(number), folder]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+
+
+def _stop(workers: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Each saves its work, and exits. They are told through their pipes, since on Windows `terminate` kills."""
+    pipes = [worker.stdin for worker in workers if worker.stdin is not None]
+    for pipe in pipes:
+        with suppress(OSError):  # that worker has ended
+            pipe.write(b"\n")
     try:
-        yield process
+        for worker in workers:
+            worker.wait()
     finally:
-        process.terminate()  # if it is still at work, it saves and then exits
-        process.wait()
-        assert process.stdin is not None
-        process.stdin.close()
+        for pipe in pipes:
+            pipe.close()
 
 
 def side_by_side(experiment: Experiment, count: int) -> None:
@@ -164,7 +182,9 @@ def side_by_side(experiment: Experiment, count: int) -> None:
         with Path(folder, "order").open("wb") as order:
             cloudpickle.dump(registry().loaded, order)
             cloudpickle.dump((attrs.evolve(plan.request, out=plan.out), plan.relatives, threads), order)
-        workers = [running.enter_context(_worker(number, folder)) for number in range(1, count)]
+        workers: list[subprocess.Popen[bytes]] = []
+        running.callback(_stop, workers)
+        workers.extend(_start_worker(number, folder) for number in range(1, count))
         with using_threads(threads), progress.as_lines():
             _take_groups(experiment, Path(folder))
         for worker in workers:

@@ -30,13 +30,13 @@ def _strip(comparison: Tensor) -> np.ndarray:
 
 
 class Monitor:
-    """A training loop's `Watcher`. `current_model` gives the weights so far, and every process must call it."""
+    """A training loop's `Watcher`. `current_model` gives the main process the weights so far; all must call it."""
 
     def __init__(
         self,
         experiment: Experiment,
         row: Row,
-        current_model: Callable[[], WorldModel],
+        current_model: Callable[[], WorldModel | None],
         progress: Callable[..., None],
         trackers: Trackers,
     ) -> None:
@@ -45,13 +45,24 @@ class Monitor:
         steps, times = experiment.spec.train.steps, experiment.spec.monitor.times
         self.due = {math.ceil(steps * number / times) for number in range(1, times + 1)}
 
-    def __call__(self, record: Record, losses: dict[str, float]) -> None:
+    def note(self, record: Record, losses: dict[str, float]) -> None:
         self.trackers.numbers({f"loss/{name}": loss for name, loss in losses.items()}, record.step)
-        if record.step in self.due and self.experiment.splits.monitored:
-            model = self.current_model()
-            with self.experiment.cluster.together():
-                if self.experiment.cluster.is_main:
-                    self._validate(model, record)
+        if not self.is_due(record):
+            self._show(record)
+
+    def is_due(self, record: Record) -> bool:
+        is_done = any(point["step"] == record.step for point in record.validation)
+        return record.step in self.due and bool(self.experiment.splits.monitored) and not is_done
+
+    def validate(self, record: Record) -> None:
+        model = self.current_model()
+        with self.experiment.cluster.together():
+            if self.experiment.cluster.is_main:
+                assert model is not None
+                self._validate(model, record)
+        self._show(record)
+
+    def _show(self, record: Record) -> None:
         words = [f"{name} {loss:.3g}" for name, loss in record.curve[-1].items() if name != "step"]
         if record.validation:
             words.append(f"validation {record.validation[-1]['psnr']:.2f} dB")

@@ -8,7 +8,6 @@ from memops.model import read_config
 from memops.registry import create, registry
 
 from ..training import loop
-from ..training.cluster import unsharded
 from ..training.samples import Encoded, Samples
 from ..training.trackers import tracking
 from .experiment import Experiment
@@ -55,18 +54,22 @@ def _prepare(experiment: Experiment, row: Row) -> tuple[Learner, Samples]:
     return learner, Samples(encoded, spec.train, spec.model.chunk, experiment.codec.stride, row.seed)
 
 
-def _train(experiment: Experiment, row: Row, folder: RowFolder) -> tuple[WorldModel, loop.Record]:
+def _train(experiment: Experiment, row: Row, folder: RowFolder) -> tuple[WorldModel | None, loop.Record]:
+    """Only the main process is sure to get the model."""
     spec, cluster = experiment.spec, experiment.cluster
     if not spec.train.steps:
         return experiment.model_to_train(row), loop.Record()
     learner, samples = _prepare(experiment, row)
 
-    def current_model() -> WorldModel:
+    def current_model() -> WorldModel | None:
         if cluster.size == 1 or spec.train.parallel != "fsdp":
             return learner.model
+        weights = cluster.unsharded(learner.model.state_dict())
+        if not cluster.is_main:
+            return None
         copy = experiment.model_to_train(row)
-        copy.load_state_dict({name: unsharded(tensor) for name, tensor in learner.model.state_dict().items()})
-        return copy.to(cluster.device) if cluster.is_main else copy
+        copy.load_state_dict(weights)
+        return copy.to(cluster.device)
 
     logs = spec.monitor.log if cluster.is_main else ()
     with (
@@ -103,20 +106,26 @@ def trained_model(experiment: Experiment, row: Row, folder: RowFolder | None = N
     return WorldModel.restored(config, checkpoint, released=False, codec=experiment.codec)
 
 
+def _make_checkpoint(experiment: Experiment, row: Row, folder: RowFolder) -> None:
+    model: WorldModel | None
+    if twin := _trained_alike(experiment, row, folder):
+        say(f"{row.name}, seed {row.seed}: reusing the same training from {twin.path}")
+        model, record = trained_model(experiment, row, twin), twin.record()
+    else:
+        model, record = _train(experiment, row, folder)
+    with experiment.cluster.together():
+        if experiment.cluster.is_main:
+            assert model is not None and record is not None
+            model.save_pretrained(folder.checkpoint)
+            folder.save_record(record)
+
+
 def train(experiment: Experiment, row: Row) -> None:
-    """Leave the row's checkpoint in its folder, unless it is there."""
+    """Leave the row's checkpoint in its folder, unless it is there. Nothing of training stays on the device."""
     cluster, folder = experiment.cluster, RowFolder(row.home(experiment.out))
     if experiment.plan.checkpoint and not experiment.spec.train.steps:
         return
     if not all(cluster.gather(folder.is_trained)):
-        if twin := _trained_alike(experiment, row, folder):
-            say(f"{row.name}, seed {row.seed}: reusing the same training from {twin.path}")
-            model, record = trained_model(experiment, row, twin), twin.record()
-        else:
-            model, record = _train(experiment, row, folder)
-        assert record is not None
-        with cluster.together():
-            if cluster.is_main:
-                model.save_pretrained(folder.checkpoint)
-                folder.save_record(record)
+        _make_checkpoint(experiment, row, folder)
+        cluster.release()
     folder.snapshot.unlink(missing_ok=True)

@@ -49,6 +49,8 @@ class RunConfig:
     """Compile the backbone's blocks for rollouts."""
     device: str | None = local(None)
     """A torch device. By default, a GPU where there is one."""
+    tflops: float = between(50.0, 1e-3)
+    """The TFLOP/s that `check` assumes a GPU sustains, to estimate hours."""
 
 
 SECTIONS: dict[str, type] = {

@@ -1,6 +1,8 @@
-"""float16 arrays on disk, written a row at a time and read by memory mapping."""
+"""float16 arrays on disk, written a row at a time and read by spans of rows.
 
-import functools
+No file stays open or mapped, since Windows could then neither replace nor delete it.
+"""
+
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,22 +18,18 @@ from memops.storage import atomic
 from ..experiment.damage import read_or_discard
 
 _BYTES_A_VALUE = 2
+_HEADER_START = 10
+"""In a .npy file of version 1.0. The two bytes before it hold the header's length."""
 
 
-def _map(path: Path) -> np.ndarray:
+def _shape(path: Path) -> tuple[int, ...]:
     """Raises ValueError or EOFError for a file that is shorter than its header says."""
-    return np.load(path, mmap_mode="r", allow_pickle=False)
-
-
-@functools.lru_cache(maxsize=128)  # each holds a file open
-def _kept_open(path: Path, _version: tuple[int, int]) -> np.ndarray:
-    return _map(path)
+    return np.load(path, mmap_mode="r", allow_pickle=False).shape
 
 
 def stored_shape(path: Path) -> tuple[int, ...] | None:
     """None if the file is absent, or was damaged and is now gone."""
-    array = read_or_discard(path, _map)
-    return None if array is None else array.shape
+    return read_or_discard(path, _shape)
 
 
 @attrs.frozen
@@ -59,6 +57,11 @@ class Array:
         return self
 
     def __getitem__(self, index: slice) -> Tensor:
-        status = self.path.stat()
-        mapped = _kept_open(self.path, (status.st_ino, status.st_mtime_ns))
-        return torch.from_numpy(mapped[index].astype(np.float32))
+        start, stop, step = index.indices(self.shape[0])
+        rows = np.empty((max(stop - start, 0), *self.shape[1:]), "<f2")
+        with self.path.open("rb") as file:
+            header_length = int.from_bytes(file.read(_HEADER_START)[-2:], "little")
+            file.seek(_HEADER_START + header_length + start * _BYTES_A_VALUE * math.prod(self.shape[1:]))
+            if file.readinto(rows.data) != rows.nbytes:
+                raise MemopsError(f"{self.path}: was cut short during the run. Run the same command again.")
+        return torch.from_numpy(rows[::step].astype(np.float32))

@@ -1,9 +1,10 @@
 """How a model is run, applied from outside it: processes, sharding, recomputation and compilation."""
 
 import functools
+import gc
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from memops import WorldModel
+from memops import Backbone, WorldModel
 from memops.errors import MemopsError, one_line
 from memops.learner import Learner
 
@@ -34,6 +35,8 @@ def choose_device(name: str | None) -> torch.device:
         torch.zeros(1, device=device).cpu()
     except Exception as error:  # torch raises another type for each kind of device
         raise MemopsError(f"--device {name} cannot be used ({one_line(error)[:120]}). Try cpu, cuda or mps.") from None
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # autocast, the allocator and child estimators all follow the current GPU
     return device
 
 
@@ -46,14 +49,17 @@ class Cluster:
         self.rank, self.size = 0, int(os.environ.get("WORLD_SIZE", 1))
         self.in_step = False
         """Whether the latest failure reached every process, so that they can go on to other work."""
-        on_cuda = self.device.type == "cuda"
+        if self.size > 1 and self.device.type not in ("cuda", "cpu"):
+            raise MemopsError(f"several processes cannot train on {self.device}. Use one, or add --device cpu.")
         if self.size > 1:
             self.rank = self.accelerator.process_index
-            self.device = self.accelerator.device if on_cuda else self.device
-        elif on_cuda:
-            if self.device.index is None:
-                self.device = torch.device("cuda", (worker or 0) % torch.cuda.device_count())
-            torch.cuda.set_device(self.device)
+        if self.device.type != "cuda":
+            return
+        if self.size > 1:
+            self.device = self.accelerator.device
+        elif self.device.index is None:
+            self.device = torch.device("cuda", (worker or 0) % torch.cuda.device_count())
+        torch.cuda.set_device(self.device)
 
     @functools.cached_property
     def accelerator(self) -> Any:
@@ -113,7 +119,6 @@ class Cluster:
         if self.size == 1:
             return learner.to(self.device)
         if config.parallel == "ddp":
-            self.accelerator.free_memory()  # or it would keep every earlier row's model alive
             return self.accelerator.prepare_model(learner.to(self.device), device_placement=False)
 
         # accelerate's own FSDP plugin silently gives DDP on a CPU.
@@ -127,10 +132,23 @@ class Cluster:
             fully_shard(module, mesh=mesh, mp_policy=policy)
         return learner
 
+    def unsharded(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors in full for the main process, and none for the others. Every process must call this."""
+        kept = {}
+        for name, tensor in tensors.items():
+            is_sharded = hasattr(tensor, "full_tensor")
+            full = tensor.full_tensor() if is_sharded else tensor  # type: ignore[attr-defined]
+            if self.is_main:
+                kept[name] = full.cpu() if is_sharded else full
+        return kept
 
-def unsharded(tensor: Tensor) -> Tensor:
-    """A sharded tensor in full. Every process must call this."""
-    return tensor.full_tensor().cpu() if hasattr(tensor, "full_tensor") else tensor
+    def release(self) -> None:
+        """Give back the device memory of models that are no longer in use."""
+        if self.size > 1:
+            self.accelerator.free_memory()  # it holds every model that it has prepared
+        if self.device.type != "cpu":
+            gc.collect()  # a block that is recomputed or sharded refers to itself
+            torch.cuda.empty_cache()
 
 
 def placed_like(parameter: Any, tensor: Tensor) -> Tensor:
@@ -147,15 +165,21 @@ def autocast(device: torch.device, bfloat16: bool) -> AbstractContextManager[Any
     return torch.autocast("cuda", torch.bfloat16) if bfloat16 and device.type == "cuda" else nullcontext()
 
 
+def cast_blocks(backbone: Backbone) -> None:
+    """The blocks' matrices become bfloat16 once, which autocast would do at every call."""
+    for block in backbone.repeated_blocks():
+        for layer in block.modules():
+            if type(layer) is nn.Linear:
+                layer.to(torch.bfloat16)
+
+
 @contextmanager
 def inference(model: WorldModel, device: torch.device, bfloat16: bool, compiled: bool) -> Iterator[None]:
-    """Ready a model for good, and run it. On a GPU the blocks' matrices are cast once, not at every call."""
-    half = bfloat16 and device.type == "cuda"
+    """Ready a model for good, and run it."""
     model.eval().to(device)
+    if bfloat16 and device.type == "cuda":
+        cast_blocks(model.backbone)
     for block in model.backbone.repeated_blocks():
-        for layer in block.modules():
-            if half and type(layer) is nn.Linear:
-                layer.to(torch.bfloat16)
         if compiled and block._compiled_call_impl is None:  # one compilation serves all of the blocks
             block.compile()
     with torch.no_grad(), autocast(device, bfloat16):

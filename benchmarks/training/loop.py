@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -49,8 +49,21 @@ class Record:
         point["step"] = self.step
 
 
-Watcher = Callable[[Record, dict[str, float]], None]
-"""Called in every process after each step, with that step's losses. It may add to the record."""
+class Watcher(Protocol):
+    """What follows training. Every process calls it."""
+
+    def note(self, record: Record, losses: dict[str, float]) -> None:
+        """After each step, with that step's losses."""
+
+    def is_due(self, record: Record) -> bool:
+        """Whether the record's latest step has yet to be validated."""
+
+    def validate(self, record: Record) -> None:
+        """Add to `record.validation`. It may take minutes, and be interrupted."""
+
+
+class _Stopped(Exception):
+    """Every process has agreed to stop, at the last whole step."""
 
 
 def micro_batches(config: TrainConfig, cluster: Cluster) -> list[range]:
@@ -62,12 +75,20 @@ def micro_batches(config: TrainConfig, cluster: Cluster) -> list[range]:
     return [own[start : start + config.micro_batch] for start in range(0, share, config.micro_batch)]
 
 
-def _gradients(module: nn.Module, learner: Learner, samples: Samples, step: int, cluster: Cluster) -> Counter[str]:
+def _gradients(
+    module: nn.Module,
+    learner: Learner,
+    samples: Samples,
+    step: int,
+    cluster: Cluster,
+    stop_if_asked: Callable[[], None],
+) -> Counter[str]:
     """Accumulate a step's gradients, and return this process's part of each mean loss."""
     config, totals = samples.config, Counter[str]()
     features = {str(objective.frames) for objective in learner.objectives.values() if objective.needs_teacher}
     parts = micro_batches(config, cluster)
     for part in parts:
+        stop_if_asked()  # torchrun waits 30 s after SIGTERM, and a full-size step takes longer
         torch.manual_seed(seeds.derive(samples.seed, step, part.start))  # for plugins with dropout
         defer = part is not parts[-1] and hasattr(module, "no_sync")
         with module.no_sync() if defer else nullcontext():  # type: ignore[operator]
@@ -79,41 +100,81 @@ def _gradients(module: nn.Module, learner: Learner, samples: Samples, step: int,
     return totals
 
 
-def train(learner: Learner, samples: Samples, cluster: Cluster, path: Path, watch: Watcher) -> Record:
-    """Train to the last step, from the snapshot at `path` if there is one."""
-    config = samples.config
-    module = cluster.prepare(learner.train(), config)
-    optimisers = optimising.build(learner, config)
-    record = Record(**snapshot.resume(path, learner, optimisers, cluster))
-    window = max(config.steps // _CURVE_POINTS, 1)
-    last_saved = time.monotonic()
+class _Training:
+    """One model's training, from the snapshot at `path` if there is one."""
 
+    def __init__(self, learner: Learner, samples: Samples, cluster: Cluster, path: Path, watcher: Watcher) -> None:
+        self.learner, self.samples, self.cluster, self.path, self.watcher = learner, samples, cluster, path, watcher
+        self.config = samples.config
+        self.module = cluster.prepare(learner.train(), self.config)
+        self.optimisers = optimising.build(learner, self.config)
+        self.record = Record(**snapshot.resume(path, learner, self.optimisers, cluster))
+        self.saved_step, self.saved_at = self.record.step, time.monotonic()
+
+    def save(self) -> None:
+        if self.saved_step != self.record.step:
+            snapshot.save(self.path, self.learner, self.optimisers, attrs.asdict(self.record), self.cluster)
+            self.saved_step, self.saved_at = self.record.step, time.monotonic()
+
+    def _accumulate(self, stop_if_asked: Callable[[], None]) -> Counter[str]:
+        """A step that is given up leaves no trace. Only buffers, such as running means, have changed by then."""
+        learner, step = self.learner, self.record.step
+        buffers = {name: buffer.clone() for name, buffer in learner.named_buffers()}
+        try:
+            return _gradients(self.module, learner, self.samples, step, self.cluster, stop_if_asked)
+        except _Stopped:
+            for name, buffer in learner.named_buffers():
+                buffer.detach().copy_(buffers[name])
+            raise
+        except MemopsError as error:
+            raise MemopsError(f"memory '{learner.model.config.memory.name}', step {step}: {error}") from error
+
+    def step(self, stop_if_asked: Callable[[], None]) -> None:
+        config, record, began = self.config, self.record, time.monotonic()
+        own_losses = self._accumulate(stop_if_asked)
+        save_due = began - self.saved_at >= config.save_every
+        must_save, *means = self.cluster.sum([save_due, *own_losses.values()])
+        foreach = self.cluster.device.type != "mps"
+        norm = nn.utils.clip_grad_norm_(self.learner.parameters(), _MAX_GRADIENT_NORM, foreach=foreach)
+        if not math.isfinite(sum(means) + float(norm)):
+            raise MemopsError(f"the loss or its gradient is not finite at step {record.step}. Lower the learning rate.")
+        for optimiser in self.optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * config.rate(record.step)
+            optimiser.step()
+            optimiser.zero_grad()
+
+        losses = dict(zip(own_losses, means))
+        record.add(losses, window=max(config.steps // _CURVE_POINTS, 1))
+        record.seconds += time.monotonic() - began
+        self.watcher.note(record, losses)
+        if must_save or record.step == config.steps:
+            self.save()
+
+    def validate_if_due(self, stop_if_asked: Callable[[], None]) -> None:
+        """The step is saved first, so a signal need not wait. A resumed run validates it again."""
+        if self.watcher.is_due(self.record):
+            self.save()
+            stop_if_asked()
+            with stopping.at_once():
+                self.watcher.validate(self.record)
+
+
+def train(learner: Learner, samples: Samples, cluster: Cluster, path: Path, watcher: Watcher) -> Record:
+    """Train to the last step. A signal waits for one micro-batch at most, and the last whole step is saved."""
+    training = _Training(learner, samples, cluster, path, watcher)
     with stopping.when_ready() as stop_asked:
-        for step in range(record.step, config.steps):
-            began = time.monotonic()
-            try:
-                own_losses = _gradients(module, learner, samples, step, cluster)
-            except MemopsError as error:
-                raise MemopsError(f"memory '{learner.model.config.memory.name}', step {step}: {error}") from error
-            save_due = began - last_saved >= config.save_every
-            must_stop, must_save, *means = cluster.sum([stop_asked.is_set(), save_due, *own_losses.values()])
-            norm = nn.utils.clip_grad_norm_(
-                learner.parameters(), _MAX_GRADIENT_NORM, foreach=cluster.device.type != "mps"
-            )
-            if not math.isfinite(sum(means) + float(norm)):
-                raise MemopsError(f"the loss or its gradient is not finite at step {step}. Lower the learning rate.")
-            for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * config.rate(step)
-                optimiser.step()
-                optimiser.zero_grad()
 
-            losses = dict(zip(own_losses, means))
-            record.add(losses, window)
-            record.seconds += time.monotonic() - began
-            watch(record, losses)
-            if must_stop or must_save or record.step == config.steps:
-                snapshot.save(path, learner, optimisers, attrs.asdict(record), cluster)
-                last_saved = time.monotonic()
-            if must_stop:
-                raise KeyboardInterrupt
-    return record
+        def stop_if_asked() -> None:
+            if any(cluster.sum([stop_asked.is_set()])):
+                raise _Stopped
+
+        try:
+            training.validate_if_due(stop_if_asked)
+            while training.record.step < samples.config.steps:
+                training.step(stop_if_asked)
+                training.validate_if_due(stop_if_asked)
+            stop_if_asked()
+        except _Stopped:
+            training.save()
+            raise KeyboardInterrupt from None
+    return training.record

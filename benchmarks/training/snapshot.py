@@ -11,7 +11,7 @@ from memops import MemopsError
 from memops.storage import read_tensors, write_tensors
 
 from ..experiment.damage import read_or_discard
-from .cluster import Cluster, placed_like, unsharded
+from .cluster import Cluster, placed_like
 
 
 def _changing(learner: nn.Module) -> dict[str, Tensor]:
@@ -23,9 +23,10 @@ def save(
 ) -> None:
     tensors = {}
     for name, parameter in _changing(learner).items():
-        tensors[name] = unsharded(parameter.detach())
+        tensors[name] = parameter.detach()
         for optimiser in optimisers:  # by name: a parameter that was never used has no state
-            tensors |= {f"{name}/{key}": unsharded(value) for key, value in optimiser.state.get(parameter, {}).items()}
+            tensors |= {f"{name}/{key}": value for key, value in optimiser.state.get(parameter, {}).items()}
+    tensors = cluster.unsharded(tensors)
     with cluster.together():
         if cluster.is_main:
             write_tensors(path, tensors, notes)

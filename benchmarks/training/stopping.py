@@ -27,7 +27,7 @@ def at_once() -> Iterator[None]:
 
 @contextmanager
 def when_ready() -> Iterator[threading.Event]:
-    """Either signal sets the event, so that a loop can finish its step and save."""
+    """Either signal sets the event, so that a loop can stop where it is able to save."""
     asked = threading.Event()
     with _handling(lambda *_: asked.set()):
         yield asked

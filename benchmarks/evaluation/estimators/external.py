@@ -21,6 +21,7 @@ from memops.errors import one_line
 
 from ...datasets import video
 
+_PLACE_IN_A_CLUSTER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _DEPTH_ANYTHING_3 = """
 import sys
 from pathlib import Path
@@ -39,8 +40,19 @@ def _program(name: str, remedy: str) -> str:
     raise MemopsError(f"'{name}' is not a program. {remedy}")
 
 
+def _environment() -> dict[str, str]:
+    """Ours, for a program that runs alone and sees no GPU but this process's."""
+    environment = {name: value for name, value in os.environ.items() if name not in _PLACE_IN_A_CLUSTER}
+    if torch.cuda.is_initialized():
+        index, visible = torch.cuda.current_device(), environment.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)
+    return environment
+
+
 def _run(tool: str, command: Sequence[object]) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+    torch.cuda.empty_cache()  # what torch keeps in reserve, no other process can use
+    words = [str(word) for word in command]
+    done = subprocess.run(words, env=_environment(), capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         last = (done.stderr.strip() or "no message").splitlines()[-1]
         raise MemopsError(f"{tool} failed ({last[:200]}). Check that it runs in its own environment.")
