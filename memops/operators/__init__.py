@@ -7,6 +7,7 @@ from .mosaic import Mosaic
 from .recent import Recent
 from .sink import Sink
 from .ssm import Ssm
+from .survey import Survey
 from .sweep import Sweep
 from .ttt import Ttt
 from .uniform import Uniform
@@ -24,6 +25,7 @@ MEMORIES: dict[str, type] = {
     "mosaic": Mosaic,
     "ttt": Ttt,
     "sweep": Sweep,
+    "survey": Survey,
     "uniform": Uniform,
     "recent": Recent,
 }

@@ -1,0 +1,145 @@
+"""A guess at one target from several views: find the surface on each ray, then blend the views that see it."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from .warp import Sights, Warp, box_mean
+
+# How much a view counts, as logarithms.
+_MOVE_COST = 0.8
+_TURN_COST = 0.5
+_GENERATED_COST = 3.0
+_AGE_COST = 0.2
+_BLEND_SHARPNESS = 1.5
+
+# Whether a view sees a point.
+_TOLERANCE = 0.04
+_DEVIATIONS = 1.0
+_RELATIVE_TOLERANCE = 0.1
+_MARGIN = 2.0
+_LEAST_VISIBLE = 0.02
+
+# What a depth costs.
+_LEAST_COST = 0.004
+_LONE_COST = 0.05
+_SUPPORT = 0.5
+_HIDDEN_COST = 1.0
+_EMPTY_COST = 1.0
+_UNSEEN_COST = 0.5
+_NEAR_COST = 1.0
+_FINE_WEIGHT = 2.0
+_COARSE_WEIGHT = 2.0
+_FINE_REACH, _COARSE_REACH = 1, 4
+_QUANTILES = 3
+
+# Blending.
+_CHANGE = 0.15
+_STALE_COST = 2.0
+_SOON = 10.0
+_OUTLIER = 0.3
+_BORDER_WEIGHT = 0.002
+_MEAN_WEIGHT = 0.0005
+_BLUR = 0.5
+
+DOUBTS = 4
+
+
+@attrs.frozen(eq=False)
+class Views:
+    """S views for each of N targets."""
+
+    latents: Tensor
+    """[N, S, C, H, W]"""
+    depth: Tensor | None
+    """[N, S, 2, H, W] from `estimate_depth`. Without it, every view sees all that it faces."""
+    warp: Warp
+    moved: Tensor
+    """[N, S], as are those below: metres from the target."""
+    turned: Tensor
+    generated: Tensor
+    ages: Tensor | None
+    """Without them, no view is newer than another."""
+
+    def log_weights(self) -> Tensor:
+        """[N, S, 1, 1, 1, 1], of which the largest is 0."""
+        cost = _MOVE_COST * self.moved + _TURN_COST * self.turned + _GENERATED_COST * self.generated
+        if self.ages is not None:
+            cost = cost + _AGE_COST * self.ages.log1p()
+        return (cost.amin(1, keepdim=True) - cost)[..., None, None, None, None]
+
+    def look(self, inverse: Tensor, mode: str) -> tuple[Sights, Tensor, Tensor]:
+        """The latents at these inverse depths; whether a view's surface hides each point; whether it lies beyond."""
+        if self.depth is None:
+            sights = self.warp.look(self.latents, inverse, mode)
+            return sights, torch.zeros_like(sights.inside), torch.zeros_like(sights.inside)
+        sights = self.warp.look(torch.cat([self.latents, self.depth], 2), inverse, mode)
+        latents, surface, deviation = sights.values.split([self.latents.shape[2], 1, 1], 2)
+        tolerance = _TOLERANCE + _DEVIATIONS * deviation.abs() + _RELATIVE_TOLERANCE * surface.abs()
+        ahead = ((sights.inverse - surface) / tolerance).clamp(-20, 20)
+        return attrs.evolve(sights, values=latents), (-ahead - _MARGIN).sigmoid(), (ahead - _MARGIN).sigmoid()
+
+
+def _mean_and_spread(values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the views of `values` [N, S, C, D, H, W]: [N, C, D, H, W] and [N, 1, D, H, W]."""
+    share = weight / weight.sum(1, keepdim=True)
+    mean = (share * values).sum(1)
+    return mean, (share * (values - mean[:, None]).square().mean(2, keepdim=True)).sum(1)
+
+
+def find_surface(views: Views, planes: Tensor) -> Tensor:
+    """Equally likely inverse depths [N, Q, H, W] of the surface on each ray, from evenly spaced `planes`."""
+    sights, hidden, empty = views.look(planes, "bilinear")
+    prior = views.log_weights().exp()
+    facing = prior * sights.inside
+    weight = facing * (1 - hidden) + 1e-6
+    _, spread = _mean_and_spread(sights.values, weight)
+    # One view always agrees with itself, so agreement counts only as far as others share the weight.
+    total = weight.sum(1)
+    alone = weight.square().sum(1) / total.square()
+    mismatch = (spread + _LONE_COST * _SUPPORT * alone**4) / (1 - alone + _SUPPORT * alone**4) + _LEAST_COST
+    objections = (facing * (_HIDDEN_COST * hidden + _EMPTY_COST * empty)).sum(1) / (facing.sum(1) + 0.1)
+    cost = (mismatch.log() + objections + _UNSEEN_COST * (-total).exp())[:, 0]
+    cost = _FINE_WEIGHT * box_mean(cost, _FINE_REACH) + _COARSE_WEIGHT * box_mean(cost, _COARSE_REACH)
+    belief = (-cost - _NEAR_COST * planes).softmax(1)
+
+    # Each plane's belief is spread evenly over its slab, so a quantile may lie between planes.
+    levels = (torch.arange(_QUANTILES, device=planes.device) + 0.5).view(-1, 1, 1, 1) / _QUANTILES
+    before = (belief.cumsum(1) - belief)[:, None]
+    slabs = ((levels - before) / (belief[:, None] + 1e-6)).clamp(0, 1).sum(2)
+    return slabs * 2 * planes[:, :1]
+
+
+def blend(views: Views, inverse: Tensor) -> tuple[Tensor, Tensor]:
+    """The guess [N, C, H, W] at a surface with inverse depths [N, Q, H, W], and its doubts [N, DOUBTS, H, W]."""
+    sights, hidden, empty = views.look(inverse, "bicubic")
+    seeing = sights.inside * ((1 - hidden) * (1 - empty) + _LEAST_VISIBLE)
+    log_weights = _BLEND_SHARPNESS * views.log_weights()
+    if views.ages is not None:
+        log_weights = log_weights - _STALE_COST * _contradicted(views, sights.values.mean(3), seeing.mean(3))
+    weight = (seeing + _BORDER_WEIGHT) * log_weights.softmax(1)
+    mean, _ = _mean_and_spread(sights.values, weight)
+    weight = weight / (1 + (sights.values - mean[:, None]).square().mean(2, keepdim=True) / _OUTLIER)
+    mean, spread = _mean_and_spread(sights.values, weight)
+
+    # Where no view sees the surface, the best guess is the usual latent at that height in the picture.
+    unknown = _MEAN_WEIGHT / (weight.sum(1) + _MEAN_WEIGHT)
+    usual = views.latents.mean((1, 4), keepdim=True).transpose(1, 2)
+    guess = (mean + unknown * (usual - mean)).mean(2)
+    # Views that disagree all over a picture have poor poses, and then its edges are not where they say.
+    disagreement = spread.mean((2, 3, 4), keepdim=True)[:, 0]
+    guess = guess + disagreement / (disagreement + _BLUR) * (box_mean(guess, 1) - guess)
+
+    observed = (seeing * (1 - views.generated[..., None, None, None, None])).sum(1)
+    doubts = torch.cat([(spread + 1e-6).sqrt(), unknown, (-observed).exp()], 1).mean(2)
+    return guess, torch.cat([doubts, inverse[:, -1:] - inverse[:, :1]], 1)
+
+
+def _contradicted(views: Views, latents: Tensor, seeing: Tensor) -> Tensor:
+    """[N, S, 1, 1, H, W]: how many newer observed views see something else in the place of each view's `latents`."""
+    assert views.ages is not None
+    difference = (latents[:, :, None] - latents[:, None]).square().mean(3)  # [N, S, S, H, W]
+    differs = difference.square() / (difference.square() + _CHANGE**2)
+    later = (views.ages[:, :, None] - views.ages[:, None]).clamp_min(0)
+    newer = later / (later + _SOON) * (1 - views.generated[:, None])
+    return (newer[..., None, None] * differs * seeing[:, None, :, 0]).sum(2)[:, :, None, None]
