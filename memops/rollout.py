@@ -2,6 +2,9 @@
 
 import copy
 import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +42,7 @@ class Rollout:
         self.tokens: Tokens | None = None
         """What the memory gave for the latest chunk."""
         self.backbone_seconds = 0.0
-        """How long the backbone took over the latest chunk."""
+        """How long the backbone took over the latest chunk. A batch's time is shared equally."""
         self._read_from: tuple[Any, Cameras] | None = None
         self._idle_by_default = True
         self._first: Cameras | None = None
@@ -56,33 +59,66 @@ class Rollout:
     @torch.no_grad()
     def step(self, cameras: Cameras, actions: Tensor | None = None, *, noise: Tensor | None = None) -> Frames:
         """Generate one latent for each camera, and add them to the history. `actions` [B, L, 4] default to idle."""
+        noisy = self._begin(cameras, actions, noise)
+        return self._finish(noisy, _sample([self], [noisy])[0])
+
+    @staticmethod
+    @torch.no_grad()
+    def step_together(rollouts: Sequence["Rollout"], paths: Sequence[tuple[Cameras, Tensor | None]]) -> list[Frames]:
+        """`step` for several rollouts of one model, each with its own cameras and actions, in one backbone batch.
+
+        Each memory is still read and written alone, so the result is that of separate steps, to rounding.
+        """
+        if len(paths) != len(rollouts) or len({id(rollout.model) for rollout in rollouts}) > 1:
+            raise MemopsError("step_together takes rollouts of one model, and (cameras, actions) for each")
+        noisy = [rollout._begin(cameras, actions, None) for rollout, (cameras, actions) in zip(rollouts, paths)]
+        batches = defaultdict(list)
+        for number, rollout in enumerate(rollouts):
+            batches[rollout._layout(noisy[number])].append(number)
+        latents: dict[int, Tensor] = {}
+        for numbers in batches.values():
+            latents.update(zip(numbers, _sample([rollouts[n] for n in numbers], [noisy[n] for n in numbers])))
+        return [rollout._finish(noisy[number], latents[number]) for number, rollout in enumerate(rollouts)]
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except MemopsError as error:
+            where = f"memory '{self.model.config.memory.name}', clip '{self.clip}', chunk {self.chunk}"
+            raise MemopsError(f"{where}: {error}") from error
+
+    def _begin(self, cameras: Cameras, actions: Tensor | None, noise: Tensor | None) -> Frames:
+        """Read the memory, and return the next chunk with noise for its latents."""
         if self._first is None:
             raise MemopsError("observe at least one frame before the first step")
         check_target(cameras)
-        model, keys = self.model, (self.seed, self.clip, self.chunk)
+        keys = (self.seed, self.clip, self.chunk)
         batch, count = cameras.times.shape
         if actions is None and self._idle_by_default:
             actions = torch.zeros(batch, count, 4, dtype=torch.long, device="cpu")
         if noise is None:
-            shape = (batch, count, *model.codec.latent_shape)
+            shape = (batch, count, *self.model.codec.latent_shape)
             noise = torch.randn(shape, generator=seeds.generator(*keys, "noise"), device="cpu")
-        frames = Frames(noise, cameras, actions, torch.zeros(batch, count, dtype=torch.bool, device="cpu"))
-        self._check(frames)
+        noisy = Frames(noise, cameras, actions, torch.zeros(batch, count, dtype=torch.bool, device="cpu"))
+        self._check(noisy)
+        with self._named_in_errors():
+            self.tokens = self.model.recall(self.state, cameras, seeds.generator(*keys, "read"))
+        self._read_from = (self.state, cameras.clone())
+        return noisy
 
-        try:
-            self.tokens = model.recall(self.state, cameras, seeds.generator(*keys, "read"))
-            self._read_from = (self.state, cameras.clone())
-            chunk = Chunk(cameras, actions, self._first, self._newest, model.config.memory_frames)
-            began = time.perf_counter()
-            latents = self._sample(chunk, noise.to(model.device)).cpu()  # the copy waits for a GPU
-            self.backbone_seconds = time.perf_counter() - began
+    def _layout(self, noisy: Frames) -> Hashable:
+        """What chunks must have in common to share a batch."""
+        assert self.tokens is not None
+        text = None if self.text is None else self.text.shape[1:]
+        return len(noisy), noisy.actions is None, len(self.tokens), self.tokens.cameras is None, text
+
+    def _finish(self, noisy: Frames, latents: Tensor) -> Frames:
+        frames = attrs.evolve(noisy, latents=latents)
+        with self._named_in_errors():
             if not latents.isfinite().all():
                 raise MemopsError("the backbone returned NaN or infinity")
-            frames = attrs.evolve(frames, latents=latents)
             self._write(frames)
-        except MemopsError as error:
-            where = f"memory '{model.config.memory.name}', clip '{self.clip}', chunk {self.chunk}"
-            raise MemopsError(f"{where}: {error}") from error
         self.chunk += 1
         return frames
 
@@ -124,18 +160,6 @@ class Rollout:
         state, target = self._read_from
         with torch.no_grad():
             return self.model.memory.sources(state, target.clone(), self.tokens.clone())
-
-    def _sample(self, chunk: Chunk, noise: Tensor) -> Tensor:
-        backbone, sampler = self.model.backbone, self.model.config.sampler
-        prepared, blank = backbone.prepare(self.tokens, self.text, chunk), None
-        if sampler.guidance != 1 and self.text is not None:
-            blank = backbone.prepare(self.tokens, torch.zeros_like(self.text), chunk)
-
-        def velocity(z: Tensor, timestep: Tensor) -> Tensor:
-            v = backbone.denoise(prepared, z, timestep).float()
-            return v if blank is None else backbone.denoise(blank, z, timestep).float().lerp(v, sampler.guidance)
-
-        return sampler.sample(velocity, noise)
 
     def fork(self) -> "Rollout":
         """An independent rollout with the same past."""
@@ -179,6 +203,33 @@ class Rollout:
         if changed:
             raise MemopsError(f"{path}: was saved from another model ({'; '.join(changed)}). Load that checkpoint.")
         return rollout
+
+
+def _sample(rollouts: Sequence[Rollout], chunks: Sequence[Frames]) -> Sequence[Tensor]:
+    """The clean latents of each rollout's noisy chunk, from one batch."""
+    model, began = rollouts[0].model, time.perf_counter()
+    backbone, sampler = model.backbone, model.config.sampler
+    noisy = Frames.cat(chunks, 0)
+    tokens = Tokens.cat([rollout.tokens for rollout in rollouts if rollout.tokens is not None], 0)
+    first = Cameras.cat([rollout._first for rollout in rollouts if rollout._first], 0)
+    newest = Cameras.cat([rollout._newest for rollout in rollouts if rollout._newest], 0)
+    chunk = Chunk(noisy.cameras, noisy.actions, first, newest, model.config.memory_frames)
+    texts = [rollout.text for rollout in rollouts if rollout.text is not None]
+    text = torch.cat(texts) if texts else None
+
+    with rollouts[0]._named_in_errors():
+        prepared, blank = backbone.prepare(tokens, text, chunk), None
+        if sampler.guidance != 1 and text is not None:
+            blank = backbone.prepare(tokens, torch.zeros_like(text), chunk)
+
+        def velocity(z: Tensor, timestep: Tensor) -> Tensor:
+            v = backbone.denoise(prepared, z, timestep).float()
+            return v if blank is None else backbone.denoise(blank, z, timestep).float().lerp(v, sampler.guidance)
+
+        latents = sampler.sample(velocity, noisy.latents.to(model.device)).cpu()  # the copy waits for a GPU
+    for rollout in rollouts:
+        rollout.backbone_seconds = (time.perf_counter() - began) / len(rollouts)
+    return [part.clone() for part in latents.split([len(own.latents) for own in chunks])]
 
 
 def _identity(model: WorldModel) -> dict[str, Any]:

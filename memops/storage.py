@@ -131,7 +131,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {}).get("memops", "null"))
-            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+            # Copies, since Windows can neither replace nor delete a file that is still mapped.
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
     except (safetensors.SafetensorError, ValueError, RecursionError) as error:
         raise MemopsError(f"{path}: not a whole safetensors file ({one_line(error)}). Copy it again.") from None
 

@@ -11,6 +11,8 @@ import torch
 from helpers import errors, mind, numbered, write_clip
 
 from benchmarks.datasets import video
+from benchmarks.evaluation.metrics.perceptual import ALEXNET_FILE
+from benchmarks.training.counting import counted
 from memops import hub, storage
 
 
@@ -28,6 +30,23 @@ def test_check_estimates_its_time_and_downloads_nothing(tmp_path, monkeypatch, c
     assert "lpips is not checked" in said and "dino is not checked" in said and "will be null" not in said
     assert "Wan2.1-T2V-1.3B-Diffusers is not on this machine" in said and "VGGT-1B is not on this machine" in said
     assert re.search(r"2 clips, 180 frames in all, will take about 0:00:\d\d", said) and "180/180" in said
+    # Wan's 1.4 billion weights, with gradients and two moments, take 22 GB before any activation.
+    gigabytes = re.search(r"gim: training ([\d.]+) GB for [\d,.]+ hours, generating", said)[1]
+    assert "not measured" in said and 22 < float(gigabytes) < 72
+
+
+def test_the_count_of_a_product_is_its_size_and_two_operations_a_term():
+    a, b = torch.empty(100, 30, device="meta"), torch.empty(30, 7, device="meta")
+    with counted() as tally:
+        for _ in range(3):
+            (a @ b).T.sum().item()
+    assert (tally.flops, tally.peak, tally.live) == (3 * 2 * 100 * 30 * 7, 4 * (100 * 7 + 1), 0)
+
+
+def test_the_alexnet_file_has_the_name_that_torchvision_gives_it():
+    from torchvision.models import AlexNet_Weights
+
+    assert AlexNet_Weights.IMAGENET1K_V1.url.endswith(f"/{ALEXNET_FILE}")
 
 
 def fill_the_disk(monkeypatch):

@@ -5,12 +5,16 @@ import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ENV, QUICK, ROOT, mind, outcome, rows, sets, weights
+from helpers import ENV, QUICK, ROOT, TINY, mind, outcome, rows, sets, weights
 
-from benchmarks.experiment import jobs
+from benchmarks.experiment import team
+from benchmarks.experiment.experiment import Experiment
+from benchmarks.experiment.plan import make_plan
+from benchmarks.experiment.request import Request
 from benchmarks.training import loop
 from benchmarks.training.cluster import Cluster
 from memops.storage import read_tensors
@@ -101,18 +105,31 @@ def test_rollouts_are_the_same_on_two_processes(alone, tmp_path):
     assert outcome(tmp_path)["videos"] == outcome(alone)["videos"]
 
 
-def test_rows_side_by_side_equal_rows_in_turn(alone, tmp_path, monkeypatch):
-    """The parent waits until the worker has taken a row."""
-    take = jobs._take_groups
+def test_rows_side_by_side_equal_rows_in_turn(tmp_path, monkeypatch):
+    """The parent waits until the worker has taken a row of its own."""
+    words, take = [*WORDS, "--memory", "gim,recent"], team._run_free_groups
 
     def after_the_worker(experiment, claims):
-        while not (claims / "0").exists():
+        while not (claims / "group 1").exists():
             time.sleep(0.05)
         take(experiment, claims)
 
-    monkeypatch.setattr(jobs, "_take_groups", after_the_worker)
-    assert mind(*WORDS, "--jobs", 2, "--out", tmp_path) == 0
-    assert outcome(tmp_path) == outcome(alone)
+    assert mind(*words, "--out", tmp_path / "in turn") == 0
+    monkeypatch.setattr(team, "_run_free_groups", after_the_worker)
+    assert mind(*words, "--jobs", 2, "--out", tmp_path / "side by side") == 0
+    assert outcome(tmp_path / "side by side") == outcome(tmp_path / "in turn")
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "rows", "size"), [(8, 64, 12, 8), (8, 5, 12, 3), (8, 64, 1, 2), (8, 64, 0, 1), (1, 64, 9, 1)]
+)
+def test_by_default_there_is_a_process_for_each_core_that_has_memory_and_a_row(
+    cores, gigabytes, rows, size, tmp_path, monkeypatch
+):
+    plan = make_plan(Request(out=tmp_path, settings=TINY))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    monkeypatch.setattr(team.psutil, "virtual_memory", lambda: SimpleNamespace(available=gigabytes * 10**9))
+    assert team.default_size(Experiment(plan, Cluster("cpu")), plan.rows * rows) == size
 
 
 def test_a_worker_saves_when_stopped_even_where_terminate_kills_as_on_windows(tmp_path, monkeypatch):
@@ -126,9 +143,9 @@ def test_a_worker_saves_when_stopped_even_where_terminate_kills_as_on_windows(tm
             time.sleep(0.05)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(jobs, "_take_groups", interrupted)
+    monkeypatch.setattr(team.jobs, "run_group", interrupted)
     monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
-    words = ["--plugin", plugin, "--memory", "telling", *QUICK, "--steps", 10**5, *sets(train__save_every=600)]
+    words = ["--plugin", plugin, "--memory", "recent,telling", *QUICK, "--steps", 10**5, *sets(train__save_every=600)]
     assert mind(*words, "--jobs", 2, "--out", tmp_path / "out") == 130
     assert read_tensors(tmp_path / "out/rows/telling/seed-0/snapshot.safetensors")[1]["step"] >= 2
 

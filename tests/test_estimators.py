@@ -124,5 +124,6 @@ for kind, data in (("pose", {walk(4).c2w[0].tolist()}), ("intrinsics", [[24, 24,
     assert mind(*words, *sets(estimator__command="./vipe", world__test_clips=1), "--out", "out") == 0
     found = rows(tmp_path / "out")["recent"]
     assert (found["metrics"]["rpe_rot"] is None) == fails and found["metrics"]["reprojection"] is not None
-    videos = {path.read_bytes() for path in tmp_path.glob("out/rows/*/*/1st_data/**/video.mp4")}
-    assert (tmp_path / "launches").read_text() == "x" * (len(videos) + 1)  # and the true one
+    moving = [name for name, row in rows(tmp_path / "out").items() if not row["clips"][0]["still"]]
+    assert moving == ["recent", "nearest", "codec"]
+    assert (tmp_path / "launches").read_text() == "x" * (len(moving) + 1)  # and the true video

@@ -122,15 +122,15 @@ def test_keys_a_pose_file_and_python_make_one_video(model, frame, tmp_path, caps
 def test_an_interrupted_video_goes_on_from_its_last_chunk(model, frame, tmp_path, monkeypatch):
     asked = {"image": frame, "keys": "left*6"}
     whole = harness.generate(model, **asked, out=tmp_path / "whole.mp4")
-    step, chunks = Rollout.step, []
+    step, chunks = Rollout.step_together, []
 
-    def stopping_once(self, *args):
-        chunks.append(self.chunk)
+    def stopping_once(rollouts, paths):
+        chunks.append(rollouts[0].chunk)
         if chunks == [0, 1, 2]:
             raise KeyboardInterrupt
-        return step(self, *args)
+        return step(rollouts, paths)
 
-    monkeypatch.setattr(Rollout, "step", stopping_once)
+    monkeypatch.setattr(Rollout, "step_together", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         harness.generate(model, **asked, out=tmp_path / "resumed.mp4")
     resumed = harness.generate(model, **asked, out=tmp_path / "resumed.mp4")

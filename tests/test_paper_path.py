@@ -97,7 +97,7 @@ def test_a_release_runs_by_perspective_and_resumes_a_failed_decode(pipeline, dat
     with monkeypatch.context() as patch:
         patch.setattr(WanVae, "decode", lambda *_: 1 / 0)
         assert mind(*words) == 1
-    monkeypatch.setattr("memops.Rollout.step", None)
+    monkeypatch.setattr("memops.Rollout.step_together", None)
     assert mind(*words) == 0
     assert rows(tmp_path / "out")["gim"]["clips"][0]["frames"] == 21
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, rows, sets, small_model
+from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, results, rows, sets, small_model
 
 from benchmarks.experiment import workspace
 from memops import MemopsError, Rollout, WorldModel
@@ -112,9 +112,9 @@ def test_a_signal_waits_for_neither_a_long_step_nor_a_validation_and_loses_nothi
         return notes["step"], int(tensors["model.memory.reads"])
 
     monkeypatch.setattr(Learner, "forward", signalling(Learner.forward, at=4))
-    monkeypatch.setattr(Rollout, "step", signalling(Rollout.step, at=1))
+    monkeypatch.setattr(Rollout, "step_together", signalling(Rollout.step_together, at=1))
     assert mind(*words, "--out", out) == 130 and calls == ["forward"] * 4 and saved() == (1, 3)
-    assert mind(*words, "--out", out) == 130 and calls == ["forward"] * 7 + ["step"] and saved() == (2, 6)
+    assert mind(*words, "--out", out) == 130 and calls == ["forward"] * 7 + ["step_together"] and saved() == (2, 6)
     assert mind(*words, "--out", out) == 0 and outcome(out) == outcome(tmp_path / "alone")
     for key in ("curve", "validation"):
         assert rows(out)["counting"][key] == rows(tmp_path / "alone")["counting"][key] != []
@@ -123,7 +123,7 @@ def test_a_signal_waits_for_neither_a_long_step_nor_a_validation_and_loses_nothi
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_file_is_replaced_or_deleted_while_open_or_mapped_which_windows_refuses(tmp_path, monkeypatch):
     """Training and a rollout are resumed, and a cached array that has been read is made again."""
-    touched, in_use, calls, step = set(), [], [], Rollout.step
+    touched, in_use, calls, step = set(), [], [], Rollout.step_together
 
     def guarded(change):
         def wrapped(path, *other, **options):
@@ -137,13 +137,13 @@ def test_no_file_is_replaced_or_deleted_while_open_or_mapped_which_windows_refus
 
         return wrapped
 
-    def interrupted(self, *arguments):
-        calls.append(self.chunk)
+    def interrupted(rollouts, paths):
+        calls.append(rollouts[0].chunk)
         if len(calls) in (1, 5):  # the first is a validation's
             raise KeyboardInterrupt
-        return step(self, *arguments)
+        return step(rollouts, paths)
 
-    monkeypatch.setattr(Rollout, "step", interrupted)
+    monkeypatch.setattr(Rollout, "step_together", interrupted)
     for name in ("replace", "unlink"):
         monkeypatch.setattr(Path, name, guarded(getattr(Path, name)))
     words = ["--memory", "recent", *QUICK, *sets(monitor__clips=1, monitor__times=2, monitor__frames=1)]
@@ -156,18 +156,43 @@ def test_no_file_is_replaced_or_deleted_while_open_or_mapped_which_windows_refus
 
 
 def test_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, monkeypatch):
-    words, calls, step = ["--memory", "sweep", *QUICK, *sets(world__future=6)], [], Rollout.step
+    words, calls, step = ["--memory", "sweep", *QUICK, *sets(world__future=6)], [], Rollout.step_together
     assert mind(*words, "--out", tmp_path / "alone") == 0
 
-    def interrupted(self, *arguments):
-        calls.append(self.chunk)
+    def interrupted(rollouts, paths):
+        calls.append(rollouts[0].chunk)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return step(self, *arguments)
+        return step(rollouts, paths)
 
-    monkeypatch.setattr(Rollout, "step", interrupted)
+    monkeypatch.setattr(Rollout, "step_together", interrupted)
     assert [mind(*words, "--out", tmp_path / "stopped") for _ in range(3)] == [130, 0, 0]
     assert calls == [0, 1, 2, 2, 0, 1, 2] and outcome(tmp_path / "stopped") == outcome(tmp_path / "alone")
+
+
+def test_scores_do_not_depend_on_the_batch_and_a_batch_resumes_exactly(tmp_path, monkeypatch):
+    """Retrieval draws random points, and the gaps give the clips of one batch histories of different lengths."""
+    words = ["--memory", "context-as-memory", "--data", "suite", *QUICK, *sets(data__gap=16, world__test_clips=1)]
+    words += ["--cache", tmp_path / "cache"]
+    assert mind(*words, *sets(run__batch=1), "--out", tmp_path / "singly") == 0
+    assert mind(*words, "--out", tmp_path / "together") == 0
+    singly, together = (
+        [clip["per_frame"]["psnr"] for row in results(tmp_path / out)["rows"] for clip in row["clips"]]
+        for out in ("singly", "together")
+    )
+    torch.testing.assert_close(singly, together, atol=0.005, rtol=0)
+
+    sizes, step = [], Rollout.step_together
+
+    def interrupted(rollouts, paths):
+        sizes.append(len(rollouts))
+        if len(sizes) == 4:
+            raise KeyboardInterrupt
+        return step(rollouts, paths)
+
+    monkeypatch.setattr(Rollout, "step_together", interrupted)
+    assert [mind(*words, "--out", tmp_path / "stopped") for _ in range(2)] == [130, 0]
+    assert sizes == [1, 1, 4, 4, 4] and outcome(tmp_path / "stopped") == outcome(tmp_path / "together")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):

@@ -11,7 +11,9 @@ from helpers import ENV, ROOT
 from simulated.device import missing
 
 
-@pytest.mark.parametrize("files", [["gpu_simulator.py", "gpu_components.py"], ["gpu_memory_use.py"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "files", [["gpu_simulator.py", "gpu_components.py", "gpu_commands.py"], ["gpu_memory_use.py"]], ids=" ".join
+)
 def test_on_the_simulated_gpu(files):
     if reason := missing():
         pytest.skip(f"cannot simulate a GPU: {reason}")

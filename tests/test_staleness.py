@@ -82,9 +82,9 @@ def trainings(monkeypatch):
     """The memories that were trained, in order."""
     names, gradients = [], loop._gradients
 
-    def counted(module, learner, samples, step, cluster):
+    def counted(module, learner, samples, step, *rest):
         names.extend([learner.model.config.memory.name] if step == 0 else [])
-        return gradients(module, learner, samples, step, cluster)
+        return gradients(module, learner, samples, step, *rest)
 
     monkeypatch.setattr(loop, "_gradients", counted)
     return names

@@ -5,7 +5,7 @@ from pathlib import Path
 from memops import MemopsError
 
 from ..experiment.faults import Faults
-from ..experiment.presets import RECIPE_FOOTAGE
+from ..experiment.presets import RECIPE_FOOTAGE, RECIPE_FOOTAGE_LONG
 from ..experiment.progress import track
 from . import layout, mind_mirror
 from .base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
@@ -36,7 +36,7 @@ class Folder(Dataset):
             self.label, self.defaults = RoomWorld.label, RoomWorld.defaults
         else:
             self.label = layout.side(root, perspective).absolute().parent.name
-            self.defaults = dict.fromkeys(("cpu", "cpu-long"), RECIPE_FOOTAGE)
+            self.defaults = {"cpu": RECIPE_FOOTAGE, "cpu-long": RECIPE_FOOTAGE_LONG}
 
     def _mirror_folder(self, perspective: str) -> Path:
         return layout.side(self.root, perspective) / layout.split_path(MIRROR_TEST)

@@ -1,5 +1,6 @@
 """The metrics that compare frames, all in one pass over a video."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from itertools import repeat
@@ -46,7 +47,7 @@ def _rounded(values: Tensor) -> list:
 
 def measured(metric: Metric, frames: Compared) -> list:
     """What a metric gives for some frames, checked. It gets its own copy of them."""
-    own = Compared(*(None if part is None else part.clone() for part in attrs.astuple(frames, recurse=False)))
+    own = copy.deepcopy(frames)
     with isolated(), torch.no_grad():
         values = metric.measure(own)
     count = len(frames.predicted)

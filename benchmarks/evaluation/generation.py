@@ -1,7 +1,7 @@
 """MIND's protocol for one clip: observe the frames before its mark, and generate the rest."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from memops import Codec, Frames, Rollout, WorldModel
+from memops import Cameras, Codec, Frames, Rollout, WorldModel
 from memops.state import size_in_bytes
 from memops.storage import read_tensors, write_tensors
 
@@ -20,12 +20,16 @@ from ..experiment.damage import read_or_discard
 
 @attrs.frozen
 class ChunkNote:
-    """A chunk's number of memory tokens, the latents that it drew on, and its seconds in all and in the backbone."""
+    """A chunk's number of memory tokens, the latents that it drew on, and its seconds in all and in the backbone.
+
+    The seconds are its share of a `batch` of that many clips.
+    """
 
     tokens: int
     kept: list[int]
     seconds: float
     backbone: float
+    batch: int = 1
 
 
 @attrs.define
@@ -62,49 +66,88 @@ def context_frames(clip: Clip, latents: Tensor, stride: int, depth: Tensor | Non
     return attrs.evolve(clip.with_latents(latents, 0, stride), depth=None if depth is None else depth[None])
 
 
-def _note(rollout: Rollout, seconds: float, with_sources: bool) -> ChunkNote:
-    assert rollout.tokens is not None
-    sources = rollout.sources if with_sources else None
-    kept = [] if sources is None else sources[sources >= 0].unique().tolist()
-    return ChunkNote(len(rollout.tokens), kept, seconds, rollout.backbone_seconds)
+@attrs.frozen(eq=False)
+class Order:
+    """`count` frames of a clip, to generate. With a `path`, latents are kept there as they come, and resumed."""
+
+    clip: Clip
+    context: Frames
+    count: int
+    text: Tensor | None = None
+    path: Path | None = None
+    with_sources: bool = False
+
+
+class _Progress:
+    """An order's rollout, and what it has made so far."""
+
+    def __init__(self, model: WorldModel, order: Order, seed: int) -> None:
+        self.order, self.stride = order, model.codec.stride
+        self.spans = chunks(order.clip.mark, order.count, self.stride, model.config.chunk)
+        self.rollout = Rollout(model, seed=seed, clip=order.clip.name, text=order.text)
+        self.rollout.observe(order.context)
+        self.made = (order.path and read_or_discard(order.path, Generated.load)) or Generated()
+        self.is_saved = True
+
+    def conditions(self, number: int) -> tuple[Cameras, Tensor]:
+        return self.order.clip.conditions(*self.spans[number], self.stride)
+
+    def replay(self, number: int) -> None:
+        start, _ = self.spans[number]
+        self.rollout.replay(self.order.clip.with_latents(self.made.latents[number], start, self.stride))
+
+    def keep(self, number: int, frames: Frames, seconds: float, batch: int) -> None:
+        rollout = self.rollout
+        assert rollout.tokens is not None
+        sources = rollout.sources if self.order.with_sources else None
+        kept = [] if sources is None else sources[sources >= 0].unique().tolist()
+        self.is_saved = False
+        del self.made.notes[number:]
+        self.made.latents[number:] = [frames.latents[0]]
+        self.made.notes.append(ChunkNote(len(rollout.tokens), kept, seconds, rollout.backbone_seconds, batch))
+
+    def save(self) -> None:
+        if self.order.path and not self.is_saved:
+            self.made.save(self.order.path)
+            self.is_saved = True
+
+
+def _advance(batch: Sequence[_Progress], number: int) -> None:
+    """Unless all have that chunk, all make it, so that resuming never changes a batch and with it the rounding."""
+    if all(number < len(clip.made.notes) for clip in batch):
+        for clip in batch:
+            clip.replay(number)
+        return
+    began = time.perf_counter()
+    made = Rollout.step_together([clip.rollout for clip in batch], [clip.conditions(number) for clip in batch])
+    seconds = (time.perf_counter() - began) / len(batch)
+    for clip, frames in zip(batch, made):
+        clip.keep(number, frames, seconds, len(batch))
 
 
 def generate(
     model: WorldModel,
-    clip: Clip,
-    context: Frames,
-    count: int,
+    orders: Sequence[Order],
     *,
     seed: int,
-    text: Tensor | None,
-    path: Path | None = None,
     save_every: float = 0.0,
-    with_sources: bool = False,
     report: Callable[[int], None] = lambda _: None,
-) -> Generated:
-    """The latents of `count` frames. With a `path`, they are kept there as they come, and resumed from there."""
-    stride = model.codec.stride
-    rollout = Rollout(model, seed=seed, clip=clip.name, text=text)
-    rollout.observe(context)
-    made = (path and read_or_discard(path, Generated.load)) or Generated()
-    stored, last_saved = len(made.notes), time.monotonic()
+) -> list[Generated]:
+    """The latents of several clips, as one batch. `report` hears how many chunks are done."""
+    clips = [_Progress(model, order, seed) for order in orders]
+    last_saved = time.monotonic()
     try:
-        for number, (start, stop) in enumerate(chunks(clip.mark, count, stride, model.config.chunk)):
-            if number < len(made.notes):
-                rollout.replay(clip.with_latents(made.latents[number], start, stride))
-                continue
-            began = time.perf_counter()
-            made.latents.append(rollout.step(*clip.conditions(start, stop, stride)).latents[0])
-            made.notes.append(_note(rollout, time.perf_counter() - began, with_sources))
-            report(len(made.notes))
-            if path and time.monotonic() - last_saved >= save_every:
-                made.save(path)
-                stored, last_saved = len(made.notes), time.monotonic()
+        for number in range(max(len(clip.spans) for clip in clips)):
+            _advance([clip for clip in clips if number < len(clip.spans)], number)
+            report(number + 1)
+            if time.monotonic() - last_saved >= save_every:
+                for clip in clips:
+                    clip.save()
+                last_saved = time.monotonic()
     finally:
-        if path and len(made.notes) > stored:
-            made.save(path)
-    made.state_bytes = size_in_bytes(rollout.state)
-    return made
+        for clip in clips:
+            clip.save()
+    return [attrs.evolve(clip.made, state_bytes=size_in_bytes(clip.rollout.state)) for clip in clips]
 
 
 def decode(codec: Codec, context: Tensor, generated: list[Tensor], mark: int, count: int) -> Iterator[Tensor]:

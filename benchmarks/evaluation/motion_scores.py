@@ -1,6 +1,7 @@
 """The metrics that rest on an estimator, which runs at most once on a video."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import attrs
 from torch import Tensor
@@ -33,6 +34,8 @@ class MotionScorer:
         self.choices = {metric.estimator: choices[metric.estimator] for metric, _ in metrics}
         self.parts = {setting: describe("estimator", choice) for setting, choice in self.choices.items()}
         self._estimators: dict[str, Estimator] = {}
+        self._failures: dict[tuple[Path, str], MemopsError] = {}
+        """By video and estimator. They are not tried again until the next run, since a try may take minutes."""
 
     def estimator(self, setting: str) -> Estimator:
         if setting not in self._estimators:
@@ -52,19 +55,19 @@ class MotionScorer:
     def add(self, scores: ClipScores, known: Measurements, read: Reader, clip: Clip) -> None:
         """Add to `scores` those of the video that `read` gives. Only what succeeds is kept in `known`."""
         count = min(self.config.frames(len(clip) - clip.mark), self.config.pose_frames)
-        outcomes: dict[str, Estimate | Exception] = {}
+        estimates: dict[str, Estimate] = {}
 
         def estimate(setting: str) -> Estimate:
             key = self.parts[setting].key
-            if key not in outcomes:
+            if (known.path, key) in self._failures:
+                raise self._failures[known.path, key]
+            if key not in estimates:
                 try:
-                    outcomes[key] = self._estimate(setting, read(count), clip, count)
+                    estimates[key] = self._estimate(setting, read(count), clip, count)
                 except Exception as error:
-                    outcomes[key] = error
-            outcome = outcomes[key]
-            if isinstance(outcome, Exception):
-                raise outcome
-            return outcome
+                    self._failures[known.path, key] = MemopsError(one_line(error))
+                    raise
+            return estimates[key]
 
         def score(metric: MotionMetric, part: Part) -> MotionScores:
             if count < 2:

@@ -14,8 +14,8 @@ class Measurements:
     """The JSON values known of one video, each under a key that says how it was measured. `save` keeps new ones."""
 
     def __init__(self, folder: Path, *subject: object) -> None:
-        self._path = folder / f"{fingerprint(subject)}.json"
-        self._values: dict[str, Any] = read_or_discard(self._path, read_json) or {}
+        self.path = folder / f"{fingerprint(subject)}.json"
+        self._values: dict[str, Any] = read_or_discard(self.path, read_json) or {}
         self._changed = False
 
     def __contains__(self, key: object) -> bool:
@@ -35,5 +35,5 @@ class Measurements:
 
     def save(self) -> None:
         if self._changed:
-            write_json(self._path, self._values, indent=None)
+            write_json(self.path, self._values, indent=None)
             self._changed = False

@@ -11,7 +11,7 @@ from memops.storage import write_text
 from ..datasets.base import TRAIN
 from ..report import charts
 from ..training.cluster import Cluster
-from . import preflight, vary, workspace
+from . import estimating, preflight, vary, workspace
 from .experiment import Experiment
 from .faults import Faults
 from .plan import Plan, make_plan
@@ -37,8 +37,9 @@ def _check(plan: Plan) -> None:
         cache = plan.cache if plan.cache.exists() else Path(scratch)
         offline = attrs.evolve(plan.spec, score=attrs.evolve(plan.spec.score, download=False))
         experiment = Experiment(attrs.evolve(plan, spec=offline, cache=cache), Cluster(plan.spec.run.device))
-        preflight.check(experiment, every_clip=True, download=False)
+        config = preflight.check(experiment, every_clip=True, download=False)
         experiment.scorer.warn(downloads_later=plan.spec.score.download)
+        estimating.report(experiment, config)
     faults.check()
 
 

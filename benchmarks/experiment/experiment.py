@@ -1,7 +1,7 @@
 """What all rows of a run share: the codec, the caches, the scorer, and their provenance."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from memops.errors import one_line
 from memops.registry import create
 from memops.storage import load_strictly, read_tensors, write_tensors
 
-from ..datasets.base import TRAIN
+from ..datasets.base import MEMORY_TEST, TRAIN
 from ..datasets.clip import Clip, fingerprint, latent_count
 from ..evaluation import generation
 from ..evaluation.scoring import Scorer
@@ -24,8 +24,11 @@ from .damage import read_or_discard
 from .faults import Faults
 from .lineage import Lineage
 from .plan import Plan
-from .progress import say, track
+from .progress import say
 from .rows import Row
+
+Share = Callable[[Sequence[Clip], str], Iterable[Clip]]
+"""Of the clips in a stage with this title, those that one process is to take."""
 
 
 @contextmanager
@@ -127,22 +130,21 @@ class Experiment:
             load_strictly(model.memory, row.weights, f"the instance of '{row.name}' must be built with {sizes}, but")
         return model
 
-    def fill_caches(self, training: bool) -> None:
-        """What rows share, split among the processes by clip. A faulty teacher is left to fail its own rows."""
-        self.fit_codec()
-        teacher = self.build_teacher()
-        with self.cluster.together():
-            faults = Faults()
-            for clip in track(self.cluster.share(self.train_clips if training else []), "encoding training clips"):
-                with faults.caught():
-                    self.latents(clip, len(clip))
-                try:
-                    if teacher is not None:
-                        self.features(clip, teacher)
-                except MemopsError:
-                    teacher = None
-            for clip in track(self.cluster.share(self.splits.with_truth), "encoding and measuring test clips"):
-                with faults.caught():
-                    self.latents(clip, clip.mark)
-                    self.scorer.floor(clip)
-            faults.check()
+    def fill_caches(self, training: bool, share: Share) -> None:
+        """What rows have in common, for this process's `share` of the clips."""
+        teacher, faults = self.build_teacher() if training else None, Faults()
+        for clip in share(self.train_clips if training else [], "encoding training clips"):
+            with faults.caught():
+                self.latents(clip, len(clip))
+            try:
+                if teacher is not None:
+                    self.features(clip, teacher)
+            except MemopsError:
+                teacher = None  # it is left to fail its own rows
+        for clip in share(self.splits.with_truth, "encoding and measuring test clips"):
+            with faults.caught():
+                self.latents(clip, clip.mark)
+                self.scorer.floor(clip)
+                if clip in self.splits.tests[MEMORY_TEST]:
+                    self.scorer.since_seen(clip)
+        faults.check()

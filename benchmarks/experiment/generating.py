@@ -98,18 +98,10 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     key = fingerprint(clip.digest, unstructure(model.config), weights_digest(checkpoint.folder), code, seed, count)
     partial = out.with_name(f".{out.stem}-{key}.safetensors")
     total = len(generation.chunks(clip.mark, count, codec.stride, model.config.chunk))
+    context = generation.context_frames(clip, latents, codec.stride, depth)
+    order = generation.Order(clip, context, count, _as_cached(texts[0])[None] if texts else None, partial)
     with inference(model, device, spec.train.bfloat16, spec.run.compile), bar("generating", total) as progress:
-        made = generation.generate(
-            model,
-            clip,
-            generation.context_frames(clip, latents, codec.stride, depth),
-            count,
-            seed=seed,
-            text=_as_cached(texts[0])[None] if texts else None,
-            path=partial,
-            save_every=spec.train.save_every,
-            report=progress,
-        )
+        (made,) = generation.generate(model, [order], seed=seed, save_every=spec.train.save_every, report=progress)
     # A clip's own path gives a prediction, which starts at the mark. Any other opens with the frame that it leaves.
     first = clip.mark - 1 if journey.has_own_path else clip.mark
     opening = clip.pixels(codec.size, first, clip.mark) if journey.has_own_path else ()

@@ -1,7 +1,7 @@
 """What can be seen of training while it runs: its losses, a validation score, and sample rollouts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 import numpy as np
@@ -68,25 +68,30 @@ class Monitor:
             words.append(f"validation {record.validation[-1]['psnr']:.2f} dB")
         self.progress(record.step, ", ".join(words))
 
-    def _roll_out(self, model: WorldModel, clip: Clip) -> tuple[Tensor, Tensor]:
-        """The generated and the true frames, both uint8 [T, H, W, 3]."""
+    def _order(self, model: WorldModel, clip: Clip) -> generation.Order:
         experiment = self.experiment
         count = min(len(clip) - clip.mark, experiment.spec.monitor.frames)
         context = experiment.context(clip, self.row.needs_depth)
-        text = experiment.text(clip, model.backbone)
-        with autocast(experiment.cluster.device, experiment.spec.train.bfloat16):
-            made = generation.generate(model, clip, context, count, seed=self.row.seed, text=text)
-        frames = generation.decode(experiment.codec, context.latents[0], made.latents, clip.mark, count)
-        truth = clip.pixels(experiment.codec.size, clip.mark, clip.mark + count)
-        return torch.stack(list(frames)), torch.stack(list(truth))
+        return generation.Order(clip, context, count, experiment.text(clip, model.backbone))
+
+    def _rollouts(self, model: WorldModel) -> Iterator[tuple[Clip, Tensor, Tensor]]:
+        """Each clip, with its generated and its true frames, both uint8 [T, H, W, 3]."""
+        experiment, codec = self.experiment, self.experiment.codec
+        for clips in video.groups(experiment.splits.monitored, experiment.spec.run.batch):
+            orders = [self._order(model, clip) for clip in clips]
+            with autocast(experiment.cluster.device, experiment.spec.train.bfloat16):
+                made = generation.generate(model, orders, seed=self.row.seed)
+            for clip, order, own in zip(clips, orders, made):
+                frames = generation.decode(codec, order.context.latents[0], own.latents, clip.mark, order.count)
+                truth = clip.pixels(codec.size, clip.mark, clip.mark + order.count)
+                yield clip, torch.stack(list(frames)), torch.stack(list(truth))
 
     @torch.no_grad()
     def _validate(self, model: WorldModel, record: Record) -> None:
         folder = self.row.home(self.experiment.out) / "validation" / f"step-{record.step}"
         scores, strips = [], []
         model.eval()
-        for clip in self.experiment.splits.monitored:
-            generated, truth = self._roll_out(model, clip)
+        for clip, generated, truth in self._rollouts(model):
             scores.append(float(psnr(generated.movedim(3, 1) / 255, truth.movedim(3, 1) / 255).mean()))
             comparison = torch.cat([truth, generated], 1)
             video.write(folder / f"{clip.name}.mp4", comparison, clip.fps, preview=True)

@@ -13,6 +13,7 @@ import torch
 from memops import MemopsError, Teacher, WorldModel
 from memops.config import Choice
 from memops.isolation import isolated
+from memops.model import ModelConfig
 from memops.registry import create
 
 from ..datasets.clip import Clip, latent_count
@@ -174,8 +175,11 @@ def _needs_download(source: str | None) -> bool:
     return True
 
 
-def check(experiment: Experiment, every_clip: bool = False, download: bool = True) -> None:
-    """Raises all faults together, and prints warnings. Without `download`, absent weights are passed over."""
+def check(experiment: Experiment, every_clip: bool = False, download: bool = True) -> ModelConfig:
+    """Raises all faults together, and prints warnings. Without `download`, absent weights are passed over.
+
+    Returns the model's config, with the sizes of any pretrained base that was loaded.
+    """
     faults, model, teacher = Faults(), None, None
     checkpoint = experiment.plan.checkpoint
     with faults.caught():
@@ -199,3 +203,4 @@ def check(experiment: Experiment, every_clip: bool = False, download: bool = Tru
         _disk(experiment, model, teacher)
     _footage(experiment, every_clip, faults)
     faults.check()
+    return experiment.spec.model if model is None else model.config

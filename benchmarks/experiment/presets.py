@@ -29,7 +29,7 @@ _CPU: Tree = {
         "save_every": 15,
     },
     "score": {"size": None, "fit": "stretch", "download": False},
-    "run": {"threads": 1},
+    "run": {"threads": 1, "batch": 16},
     # The sizes that suit so small a model, by section and component.
     "components": {
         "backbone wan": {

@@ -7,24 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from rich import progress
 from rich.console import Console
 
 T = TypeVar("T")
 _LOG_SECONDS = 15
-_LINES_ONLY = ContextVar("lines only", default=False)
+Style = Literal["bars", "lines", "silent"]
+_STYLE: ContextVar[Style] = ContextVar("style", default="bars")
 
 
 @contextmanager
-def as_lines() -> Iterator[None]:
-    """No bars, for while several processes share one terminal."""
-    token = _LINES_ONLY.set(True)
+def shown_as(style: Style) -> Iterator[None]:
+    """Only one process can draw bars on a terminal. Messages are printed in any style."""
+    token = _STYLE.set(style)
     try:
         yield
     finally:
-        _LINES_ONLY.reset(token)
+        _STYLE.reset(token)
 
 
 def is_speaker() -> bool:
@@ -40,7 +41,10 @@ def say(message: str) -> None:
 @contextmanager
 def bar(title: str, total: int) -> Iterator[Callable[..., None]]:
     """Yields a function to call with how much is done, and perhaps a few words on how it goes."""
-    if sys.stderr.isatty() and not _LINES_ONLY.get() and is_speaker():
+    if _STYLE.get() == "silent":
+        yield lambda done, status="": None
+        return
+    if sys.stderr.isatty() and _STYLE.get() == "bars" and is_speaker():
         columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
         clocks = [progress.MofNCompleteColumn(), progress.TimeRemainingColumn(elapsed_when_finished=True)]
         status = progress.TextColumn("{task.fields[status]}", markup=False)

@@ -27,14 +27,16 @@ def score(experiment: Experiment, test: str, clip: Clip, predicted: Footage) -> 
 
 def _cost(notes: list[Notes], train_seconds: float) -> results.Cost:
     chunks = [chunk for clip in notes for chunk in clip.chunks or ()]
+    least_batch = min(chunk.batch for chunk in chunks)
+    timed = [chunk for chunk in chunks if chunk.batch == least_batch]  # a batch speeds up the backbone alone
     return results.Cost(
         tokens=max(chunk.tokens for chunk in chunks),
         budget=max(clip.budget or 0 for clip in notes),
         parameters=max(clip.parameters or 0 for clip in notes),
         state_bytes=max(clip.state_bytes or 0 for clip in notes),
         train_seconds=train_seconds,
-        chunk_seconds=median(chunk.seconds for chunk in chunks),
-        memory_over_backbone=median(chunk.seconds / chunk.backbone - 1 for chunk in chunks),
+        chunk_seconds=median(chunk.seconds for chunk in timed),
+        memory_over_backbone=median(chunk.seconds / chunk.backbone - 1 for chunk in timed),
     )
 
 

@@ -16,7 +16,7 @@ from memops.storage import read_json, write_json
 
 from ..datasets import layout, video
 from ..datasets.base import MEMORY_TEST, MIRROR_TEST
-from ..datasets.clip import Clip, Footage, VideoFile
+from ..datasets.clip import Clip, Footage, VideoFile, file_digest
 from ..evaluation import generation, views
 from ..evaluation.controls import CONTROLS
 from ..evaluation.generation import ChunkNote
@@ -53,6 +53,18 @@ class Videos:
 
     def notes(self, test: str, clip: Clip) -> Notes | None:
         return read_or_discard(self.notes_file(test, clip), lambda path: structure(read_json(path), Notes, ""))
+
+    def partial(self, test: str, clip: Clip) -> Path:
+        """Where the latents of an unfinished rollout are kept."""
+        return self.notes_file(test, clip).with_suffix(".safetensors")
+
+    def footage(self, test: str, clip: Clip) -> Footage:
+        return VideoFile(self.path(test, clip), video.probe(self.path(test, clip)))
+
+    def finish(self, test: str, clip: Clip, notes: Notes) -> None:
+        """Call this once the video is whole."""
+        notes = attrs.evolve(notes, video=file_digest(self.path(test, clip)))
+        write_json(self.notes_file(test, clip), unstructure(notes), indent=None)
 
     def finished(self, test: str, clip: Clip) -> Footage | None:
         """The video, if it is there and is the one that was generated."""
@@ -128,52 +140,67 @@ class Rollouts:
             return earlier[0]
         return next((other for other in earlier if other.footage.digest != clip.footage.digest), earlier[0])
 
-    def _roll_out(self, test: str, clip: Clip, count: int, partial: Path) -> tuple[Iterator[Tensor], Notes]:
-        experiment, spec, model = self.experiment, self.experiment.spec, self.model
-        donor = self._donor(test, clip) if self.row.swapped else None
-        context = experiment.context(clip, self.row.needs_depth, donor)
-        text = experiment.text(clip, model.backbone)
-        with inference(model, experiment.cluster.device, spec.train.bfloat16, spec.run.compile):
-            made = generation.generate(
-                model,
-                clip,
-                context,
-                count,
-                seed=self.row.seed,
-                text=text,
-                path=partial,
-                save_every=spec.train.save_every,
-                with_sources=clip in self.shown,
-            )
-        parameters = sum(parameter.numel() for parameter in model.memory.parameters())
-        notes = Notes(None, made.notes, made.state_bytes, model.memory.budget, parameters)
-        return generation.decode(experiment.codec, context.latents[0], made.latents, clip.mark, count), notes
+    def batches(self) -> list[tuple[str, list[Clip]]]:
+        """The clips that are made together, with their test. The first goes alone, and is timed for the cost table."""
+        size = self.experiment.spec.run.batch if self.row.memory else 1
+        batches = []
+        for test, clips in self.experiment.splits.tests.items():
+            alone = 1 if test == MEMORY_TEST else 0
+            batches += [
+                (test, batch) for batch in (*video.groups(clips[:alone], 1), *video.groups(clips[alone:], size))
+            ]
+        return batches
 
-    def _make(self, test: str, clip: Clip, partial: Path) -> Notes:
-        future, codec = len(clip) - clip.mark, self.experiment.codec
-        count = future if test == MIRROR_TEST else self.experiment.spec.score.frames(future)
-        path, notes = self.videos.path(test, clip), Notes()
+    def _count(self, test: str, clip: Clip) -> int:
+        future = len(clip) - clip.mark
+        return future if test == MIRROR_TEST else self.experiment.spec.score.frames(future)
+
+    def _order(self, test: str, clip: Clip) -> generation.Order:
+        donor = self._donor(test, clip) if self.row.swapped else None
+        return generation.Order(
+            clip=clip,
+            context=self.experiment.context(clip, self.row.needs_depth, donor),
+            count=self._count(test, clip),
+            text=self.experiment.text(clip, self.model.backbone),
+            path=self.videos.partial(test, clip),
+            with_sources=clip in self.shown,
+        )
+
+    def _roll_out(self, test: str, clips: list[Clip], missing: list[Clip]) -> None:
+        """The whole batch is rolled out, even for one missing video, so that its rounding is always the same."""
+        spec, codec, model = self.experiment.spec, self.experiment.codec, self.model
+        orders = [self._order(test, clip) for clip in clips]
+        with inference(model, self.experiment.cluster.device, spec.train.bfloat16, spec.run.compile):
+            made = generation.generate(model, orders, seed=self.row.seed, save_every=spec.train.save_every)
+        parameters = sum(parameter.numel() for parameter in model.memory.parameters())
+        for clip, order, own in zip(clips, orders, made):
+            if clip in missing:
+                frames = generation.decode(codec, order.context.latents[0], own.latents, clip.mark, order.count)
+                generation.write_video(self.videos.path(test, clip), frames, clip, codec)
+                self.videos.finish(test, clip, Notes(None, own.notes, own.state_bytes, model.memory.budget, parameters))
+
+    def _predict(self, test: str, clip: Clip) -> None:
+        """For a user's function, or a control."""
+        count, codec, path = self._count(test, clip), self.experiment.codec, self.videos.path(test, clip)
         if self.row.predictor is not None:
             frames = _checked(self.row.predictor(_without_future(clip, count)), count)
             video.write(path, frames, clip.fps, lossless=True)
-            return notes
-        if self.row.memory is None:
+        else:
             # Where a control takes no part there is no truth to read, and its video is never shown.
             takes_part = test in self.experiment.splits.tests_for(has_model=False)
             frames = CONTROLS[self.row.name if takes_part else "frozen"].predict(clip, count, codec)
-        else:
-            frames, notes = self._roll_out(test, clip, count, partial)
-        generation.write_video(path, frames, clip, codec)
-        return notes
+            generation.write_video(path, frames, clip, codec)
+        self.videos.finish(test, clip, Notes())
 
-    def video(self, test: str, clip: Clip) -> Footage:
-        notes_file = self.videos.notes_file(test, clip)
-        partial = notes_file.with_suffix(".safetensors")
-        footage = self.videos.finished(test, clip)
-        if footage is None:
-            notes = self._make(test, clip, partial)
-            path = self.videos.path(test, clip)
-            footage = VideoFile(path, video.probe(path))
-            write_json(notes_file, unstructure(attrs.evolve(notes, video=footage.digest)), indent=None)
-        partial.unlink(missing_ok=True)
-        return footage
+    def make(self, test: str, clips: list[Clip]) -> list[Footage]:
+        """The videos of one of `batches`."""
+        found = {clip: self.videos.finished(test, clip) for clip in clips}
+        missing = [clip for clip, footage in found.items() if footage is None]
+        if missing and self.row.memory is not None:
+            self._roll_out(test, clips, missing)
+        else:
+            for clip in missing:
+                self._predict(test, clip)
+        for clip in clips:
+            self.videos.partial(test, clip).unlink(missing_ok=True)
+        return [footage or self.videos.footage(test, clip) for clip, footage in found.items()]

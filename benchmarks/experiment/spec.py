@@ -1,12 +1,12 @@
 """Every setting of a run, typed and frozen. Only `resolver.py` makes one."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 
 from memops.config import Choice, between, local, portable, unstructure
 from memops.flow import Sampler
-from memops.model import ModelConfig
+from memops.model import ModelConfig, Perspective
 from memops.registry import registry
 
 from ..datasets.base import WorldConfig
@@ -45,6 +45,8 @@ class MonitorConfig:
 class RunConfig:
     threads: int | None = between(None, 1, 1024)
     """Threads a process. By default, torch's choice."""
+    batch: int = between(1, 1, 4096)
+    """How many clips are rolled out together."""
     compile: bool = False
     """Compile the backbone's blocks for rollouts."""
     device: str | None = local(None)
@@ -105,7 +107,8 @@ class Spec:
     objective: dict[str, Any]
 
     def with_memory(self, memory: Choice) -> ModelConfig:
-        return attrs.evolve(self.model, memory=memory, perspective=self.perspective, preset=self.preset)
+        perspective = cast(Perspective, self.perspective)
+        return attrs.evolve(self.model, memory=memory, perspective=perspective, preset=self.preset)
 
     def shared(self) -> dict[str, Any]:
         """As JSON, what all rows of a folder must share: not how to compute, what to watch, or which metrics."""

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from memops import MemopsError
 
-from ..training import stopping
+from ..training import heap, stopping
 
 COMMANDS = {
     "run": "train, roll out, score and report (the default)",
@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = words.pop(0) if words and words[0] in COMMANDS else _DEFAULT
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Windows pipe has no arrows
+    heap.keep_freed_memory()
     try:
         with stopping.at_once():
             return _module(command).main(parser(command).parse_args(words))

@@ -30,7 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--seed", type=flags.seeds, default=[0], metavar="N[,N…]")
     add("--swapped", action="store_true", help="also roll each model out with another clip's memory")
     add("--log", choices=get_args(Tracker), action="append", help="send losses, scores and samples to a tracker")
-    add("--jobs", type=flags.positive, metavar="N", help="rows to run side by side, on cores or GPUs")
+    add("--jobs", type=flags.positive, metavar="N", help="processes, on cores or GPUs (default: one a free core)")
     add("--out", type=flags.path, metavar="DIR", help="default: a folder in runs/, named for the settings")
     flags.add_accept_changes(parser)
     flags.add_checkpoint(parser, required=False)

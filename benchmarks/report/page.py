@@ -79,7 +79,9 @@ def _ranking(section: Section) -> dict[str, Any]:
 
 def _clip(folder: Path, name: str, view: View, groups: Groups) -> dict[str, Any]:
     assert view.path is not None
-    videos: list[dict[str, Any]] = [{"name": "truth", "source": _preview(folder, view.preview), "colour": _TRUTH_COLOUR}]
+    videos: list[dict[str, Any]] = [
+        {"name": "truth", "source": _preview(folder, view.preview), "colour": _TRUTH_COLOUR}
+    ]
     maps, glimpses, styles = [], [], charts.styles(groups)
     for title, (row, *_) in groups.items():
         colour = styles[title]["color"]
@@ -165,7 +167,11 @@ def render(results: Results, built: Sequence[Table], folder: Path) -> str:
         _section(section, folder, _MEDIA_BYTES / len(scored), last_of_side[section.perspective] == section.task)
         for section in scored
     ]
-    provenance: dict[str, Any] = {"protocol": results.protocol, "versions": results.versions, "hardware": results.hardware}
+    provenance: dict[str, Any] = {
+        "protocol": results.protocol,
+        "versions": results.versions,
+        "hardware": results.hardware,
+    }
     if results.runs:
         provenance["runs"] = results.runs
     has_videos = "size" in results.protocol

@@ -52,6 +52,8 @@ def figure() -> Callable[[str], None]:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    terminalreporter.section("times as multiples of ours on one core: the median of the rounds, and their range")
+    terminalreporter.section(
+        "figures; a × is a multiple of our time on one core: the median of the rounds, and their range"
+    )
     for line in _figures:
         terminalreporter.line(line)

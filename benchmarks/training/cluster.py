@@ -112,10 +112,8 @@ class Cluster:
 
     def prepare(self, learner: Learner, config: TrainConfig) -> nn.Module:
         """The module to call. Build optimisers after this, since sharding replaces the parameters."""
-        blocks = learner.model.backbone.repeated_blocks()
         if config.recompute:
-            for block in (*blocks, *learner.model.memory.repeated_blocks()):
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+            recompute_blocks(learner.model)
         if self.size == 1:
             return learner.to(self.device)
         if config.parallel == "ddp":
@@ -128,7 +126,7 @@ class Cluster:
         mesh = init_device_mesh(self.device.type, (self.size,))
         policy = MixedPrecisionPolicy(cast_forward_inputs=False)
         # The memory calls the patch embedding directly, so both stay in the root's group.
-        for module in (*blocks, learner):
+        for module in (*learner.model.backbone.repeated_blocks(), learner):
             fully_shard(module, mesh=mesh, mp_policy=policy)
         return learner
 
@@ -149,6 +147,12 @@ class Cluster:
         if self.device.type != "cpu":
             gc.collect()  # a block that is recomputed or sharded refers to itself
             torch.cuda.empty_cache()
+
+
+def recompute_blocks(model: WorldModel) -> None:
+    """From now on, the backward pass computes each block's activations again, instead of holding them."""
+    for block in (*model.backbone.repeated_blocks(), *model.memory.repeated_blocks()):
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def placed_like(parameter: Any, tensor: Tensor) -> Tensor:

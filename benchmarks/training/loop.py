@@ -94,7 +94,8 @@ def _gradients(
         with module.no_sync() if defer else nullcontext():  # type: ignore[operator]
             with autocast(cluster.device, config.bfloat16):
                 losses = module(samples.batch(step, part, features))
-            loss = sum(losses.values()) * len(part) * cluster.size / config.batch
+            total: Any = sum(losses.values())
+            loss = total * len(part) * cluster.size / config.batch
             loss.backward()
         totals.update({name: loss.item() * len(part) / config.batch for name, loss in losses.items()})
     return totals
@@ -134,8 +135,7 @@ class _Training:
         own_losses = self._accumulate(stop_if_asked)
         save_due = began - self.saved_at >= config.save_every
         must_save, *means = self.cluster.sum([save_due, *own_losses.values()])
-        foreach = self.cluster.device.type != "mps"
-        norm = nn.utils.clip_grad_norm_(self.learner.parameters(), _MAX_GRADIENT_NORM, foreach=foreach)
+        norm = nn.utils.clip_grad_norm_(self.learner.parameters(), _MAX_GRADIENT_NORM)
         if not math.isfinite(sum(means) + float(norm)):
             raise MemopsError(f"the loss or its gradient is not finite at step {record.step}. Lower the learning rate.")
         for optimiser in self.optimisers:

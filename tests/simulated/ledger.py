@@ -1,9 +1,8 @@
 """Counts the simulated device's bytes and FLOPs. Its tensors hold no values, so any size costs the same."""
 
-import weakref
-
 import torch
-from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+from benchmarks.training.counting import Tally, flops_of
 
 from . import rules
 
@@ -23,18 +22,8 @@ def _allocate_like(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=Ledger.device)
 
 
-def _flops(func, args, kwargs, result):
-    """Of matrix products, convolutions and attention. A multiply and an add count as two."""
-    operation = func.overloadpacket
-    if operation is aten._scaled_dot_product_flash_attention_for_cpu:
-        return sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
-    if operation is aten._scaled_dot_product_flash_attention_for_cpu_backward:
-        return sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
-    return flop_registry[operation](*args, **kwargs, out_val=result) if operation in flop_registry else 0
-
-
-class Ledger:
-    """An engine for `computed_by`. `live` and `peak` are in bytes.
+class Ledger(Tally):
+    """An engine for `computed_by`.
 
     Whatever is read back from the device is made up: tensors are zero, numbers one, and conditions true.
     """
@@ -42,8 +31,7 @@ class Ledger:
     device = torch.device("meta")
 
     def __init__(self):
-        self.live = self.peak = self.flops = 0
-        self._storages = set()
+        super().__init__()
         self._known = {}
 
     def restart(self):
@@ -62,26 +50,13 @@ class Ledger:
         if traits.is_view or traits.reshapes_in_place:
             return func(*args, **kwargs)
         if traits.writes:
-            return rules.map_tensors(self._enter, func(*args, **kwargs))
+            return rules.map_tensors(self.enter, func(*args, **kwargs))
 
         # torch works out most sizes in slow Python, and every block of a model asks for the same ones.
         key = (func, _described(args), _described(list(kwargs.items())))
         if key not in self._known:
             result = traits.kernel(*args, **kwargs)
-            self._known[key] = result, _flops(func, args, kwargs, result)
+            self._known[key] = result, flops_of(func, args, kwargs, result)
         result, flops = self._known[key]
         self.flops += flops
-        return rules.map_tensors(lambda tensor: self._enter(_allocate_like(tensor)), result)
-
-    def _enter(self, tensor):
-        storage = tensor.untyped_storage()
-        if id(storage) not in self._storages:
-            self._storages.add(id(storage))
-            self.live += storage.nbytes()
-            self.peak = max(self.peak, self.live)
-            weakref.finalize(storage, self._release, id(storage), storage.nbytes())
-        return tensor
-
-    def _release(self, identity, size):
-        self._storages.remove(identity)
-        self.live -= size
+        return rules.map_tensors(lambda tensor: self.enter(_allocate_like(tensor)), result)

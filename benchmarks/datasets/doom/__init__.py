@@ -6,7 +6,7 @@ import attrs
 
 from memops.config import between
 
-from ...experiment.presets import RECIPE_FOOTAGE
+from ...experiment.presets import RECIPE_FOOTAGE, RECIPE_FOOTAGE_LONG
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip
 from .recording import Walk, recorded
@@ -40,7 +40,7 @@ class Doom(Dataset):
     defaults = MappingProxyType(
         {
             "cpu": _SMALL | RECIPE_FOOTAGE,
-            "cpu-long": _SMALL | {"world.train_clips": 450, "world.test_clips": 64} | RECIPE_FOOTAGE,
+            "cpu-long": _SMALL | {"world.train_clips": 450, "world.test_clips": 64} | RECIPE_FOOTAGE_LONG,
         }
     )
 

@@ -50,7 +50,7 @@ class Rendering:
         return torch.stack([depth for _, depth in self._views(0, stop, size)])
 
 
-@functools.lru_cache(maxsize=8)  # the codec and the teacher ask for the same frames in turn
+@functools.lru_cache(maxsize=160)  # the codec, the teacher and each row ask for the same frames in turn
 def _render(source: Rendering, start: int, stop: int, size: Size) -> tuple[Tensor, Tensor]:
     walker = None if source.walker is None else source.walker[start:stop]
     return source.scene.render(source.cameras.take(slice(start, stop)), size, walker)

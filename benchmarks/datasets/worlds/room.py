@@ -3,11 +3,12 @@
 import attrs
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from memops import Cameras
-from memops.geometry import cell_centres, unproject
+from memops.geometry import cell_centres
 from memops.interfaces import Size
 
 HEIGHT = 4.5
@@ -19,7 +20,9 @@ _WALKER = torch.tensor([[-0.13, -1.45, -0.13], [0.13, 0.0, 0.13]], device="cpu")
 
 def camera_rays(cameras: Cameras, size: Size) -> tuple[Tensor, Tensor]:
     """Eyes [3, T, 1], and rays [3, T, H · W] to unit z-depth."""
-    rays = unproject(cameras, cell_centres(*size))[0].float().permute(2, 0, 1).contiguous()
+    focal, centre = cameras.intrinsics[0, ..., None].chunk(2, 1)
+    local = F.pad((cell_centres(*size).T.contiguous() - centre) / focal, (0, 0, 0, 1), value=1.0)
+    rays = (cameras.rotations[0] @ local).float().transpose(0, 1).contiguous()
     return cameras.positions[0].float().T[..., None], rays
 
 

@@ -17,6 +17,8 @@ from .base import Column, Compared, Metric
 from .pixels import check_pair
 
 _ABSENT = "Add --set score.download=true on a machine with a network"
+ALEXNET_FILE = "alexnet-owt-7be5be79.pth"
+"""As torchvision names it. Importing torchvision to ask would take seconds."""
 _DINO_SIDE = 224
 _MIND_FORM_NOTE = "MIND's form of the DINO distance divides pixels by 255 twice, so its model sees nearly black frames."
 
@@ -37,12 +39,12 @@ class Lpips:
 
     @classmethod
     def pretrained(cls, download: bool, device: torch.device) -> "Lpips":
+        path = Path(torch.hub.get_dir(), "checkpoints", ALEXNET_FILE)
+        if not download and not path.is_file():
+            raise NotDownloaded(f"AlexNet's weights are not on this machine. {_ABSENT}.")
         from torchvision.models import AlexNet_Weights
 
         weights = AlexNet_Weights.IMAGENET1K_V1
-        path = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
-        if not download and not path.is_file():
-            raise NotDownloaded(f"AlexNet's weights are not on this machine. {_ABSENT}.")
         try:
             return cls(weights.get_state_dict(progress=False, check_hash=True, weights_only=True), device)
         except Exception as error:  # the network's errors, and torch's for a damaged file
