@@ -145,10 +145,10 @@ class Rollouts:
         size = self.experiment.spec.run.batch if self.row.memory else 1
         batches = []
         for test, clips in self.experiment.splits.tests.items():
-            alone = 1 if test == MEMORY_TEST else 0
-            batches += [
-                (test, batch) for batch in (*video.groups(clips[:alone], 1), *video.groups(clips[alone:], size))
-            ]
+            if test == MEMORY_TEST:
+                batches.append((test, clips[:1]))
+                clips = clips[1:]
+            batches += [(test, batch) for batch in video.groups(clips, size)]
         return batches
 
     def _count(self, test: str, clip: Clip) -> int:

@@ -70,9 +70,9 @@ def _wait_until(is_ready: Callable[[], bool]) -> None:
 
 def _fill_free_clips(experiment: Experiment, folder: Path, training: bool) -> None:
     def share(clips: Sequence[Clip], title: str) -> Iterator[Clip]:
-        return (
-            clip for number, clip in enumerate(progress.track(clips, title)) if _claimed(folder / f"{title} {number}")
-        )
+        for number, clip in enumerate(progress.track(clips, title)):
+            if _claimed(folder / f"{title} {number}"):
+                yield clip
 
     with suppress(MemopsError):  # the main process meets every fault again, and reports them together
         experiment.fill_caches(training, share)

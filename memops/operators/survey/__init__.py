@@ -21,8 +21,11 @@ _VALUES_A_PASS = 2**23
 @attrs.frozen
 class SurveyConfig:
     bank: int = between(256, 2)
+    """The most keyframes that it holds."""
     views: int = between(8, 1, 64)
+    """How many of them a guess is made from."""
     depths: int = between(12, 1, 128)
+    """How many depths are tried on each ray."""
     near: float = between(0.8, 1e-3)
     """The nearest depth that is tried, in metres."""
     neighbours: int = between(2, 1, 16)
@@ -33,8 +36,6 @@ class SurveyConfig:
     """Seek out the newest sights, and let them overrule older ones that disagree."""
     novelty: bool = True
     """A full bank drops the frame that adds least. Without this it drops the oldest."""
-    soften: bool = True
-    """Blur a guess whose views disagree all over, as they do when poses are poor."""
     doubt: bool = True
     """Tell the backbone how sure each token is."""
 
@@ -108,7 +109,8 @@ class Survey(MemoryOperator):
                 generated=(~bank.observed[clip[:, None], frames]).to(latents),
                 ages=ages(bank)[clip[:, None], frames].to(latents) if self.config.prefer_newer else None,
             )
-            results.append(blend(views, find_surface(views, self._planes(device))))
+            surface = find_surface(views, self._planes(device))
+            results.append(blend(views, surface))
         guess, doubts = (torch.cat(parts).unflatten(0, (batch, targets)) for parts in zip(*results))
         return guess, doubts
 

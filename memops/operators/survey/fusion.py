@@ -4,45 +4,49 @@ import attrs
 import torch
 from torch import Tensor
 
-from .warp import Sights, Warp, box_mean
+from .stereo import depth_belief
+from .warp import Sights, Warp
 
-# How much a view counts, as logarithms.
-_MOVE_COST = 0.8
-_TURN_COST = 0.5
+# What is taken off the logarithm of a view's weight.
+_MOVE_COST, _TURN_COST = 1.6, 0.5
+"""For a metre from the target, and for a turn of 60°."""
 _GENERATED_COST = 3.0
 _AGE_COST = 0.2
+"""Times the logarithm of its age in frames."""
 _BLEND_SHARPNESS = 1.5
+"""Blending favours the best views this much more than matching does."""
 
 # Whether a view sees a point.
-_TOLERANCE = 0.04
-_DEVIATIONS = 1.0
-_RELATIVE_TOLERANCE = 0.1
+_TOLERANCE, _RELATIVE_TOLERANCE = 0.04, 0.1
+"""How far off a view's inverse depth may be, beside its own standard deviation."""
 _MARGIN = 2.0
+"""A point is half hidden when it lies this many tolerances behind the view's surface."""
 _LEAST_VISIBLE = 0.02
 
 # What a depth costs.
 _LEAST_COST = 0.004
-_LONE_COST = 0.05
-_SUPPORT = 0.5
-_HIDDEN_COST = 1.0
-_EMPTY_COST = 1.0
+"""Views that disagree by less than this, squared, are as good as equal."""
+_LONE_COST, _LONE_WEIGHT = 0.05, 0.5
+"""The disagreement that is assumed where one view alone sees a point, and how much that counts."""
 _UNSEEN_COST = 0.5
-_NEAR_COST = 1.0
-_FINE_WEIGHT = 2.0
 _COARSE_WEIGHT = 2.0
-_FINE_REACH, _COARSE_REACH = 1, 4
 _QUANTILES = 3
+"""How many depths of each ray are blended, so that an unsure one blurs."""
 
 # Blending.
 _CHANGE = 0.15
+"""Two views whose latents differ by more than this, squared, show different things."""
 _STALE_COST = 2.0
+"""For each newer view that does."""
 _SOON = 10.0
+"""A view this many frames newer counts half as much as a far newer one."""
 _OUTLIER = 0.3
-_BORDER_WEIGHT = 0.002
-_MEAN_WEIGHT = 0.0005
-_BLUR = 0.5
+"""A view this far from the others' mean, squared, counts half."""
+_BORDER_WEIGHT, _USUAL_WEIGHT = 0.002, 0.0005
+"""What stands in where no view sees a point: a view's border, and the usual latent."""
 
 DOUBTS = 4
+"""The views' disagreement; whether none sees the surface, or no observed one; and the spread of its depth."""
 
 
 @attrs.frozen(eq=False)
@@ -75,7 +79,7 @@ class Views:
             return sights, torch.zeros_like(sights.inside), torch.zeros_like(sights.inside)
         sights = self.warp.look(torch.cat([self.latents, self.depth], 2), inverse, mode)
         latents, surface, deviation = sights.values.split([self.latents.shape[2], 1, 1], 2)
-        tolerance = _TOLERANCE + _DEVIATIONS * deviation.abs() + _RELATIVE_TOLERANCE * surface.abs()
+        tolerance = _TOLERANCE + deviation.abs() + _RELATIVE_TOLERANCE * surface.abs()
         ahead = ((sights.inverse - surface) / tolerance).clamp(-20, 20)
         return attrs.evolve(sights, values=latents), (-ahead - _MARGIN).sigmoid(), (ahead - _MARGIN).sigmoid()
 
@@ -97,11 +101,11 @@ def find_surface(views: Views, planes: Tensor) -> Tensor:
     # One view always agrees with itself, so agreement counts only as far as others share the weight.
     total = weight.sum(1)
     alone = weight.square().sum(1) / total.square()
-    mismatch = (spread + _LONE_COST * _SUPPORT * alone**4) / (1 - alone + _SUPPORT * alone**4) + _LEAST_COST
-    objections = (facing * (_HIDDEN_COST * hidden + _EMPTY_COST * empty)).sum(1) / (facing.sum(1) + 0.1)
+    mismatch = (spread + _LONE_COST * _LONE_WEIGHT * alone**4) / (1 - alone + _LONE_WEIGHT * alone**4) + _LEAST_COST
+    # A view objects to a point that its own surface hides, and to one in the empty space before that surface.
+    objections = (facing * (hidden + empty)).sum(1) / (facing.sum(1) + 0.1)
     cost = (mismatch.log() + objections + _UNSEEN_COST * (-total).exp())[:, 0]
-    cost = _FINE_WEIGHT * box_mean(cost, _FINE_REACH) + _COARSE_WEIGHT * box_mean(cost, _COARSE_REACH)
-    belief = (-cost - _NEAR_COST * planes).softmax(1)
+    belief = depth_belief(cost, planes, _COARSE_WEIGHT)
 
     # Each plane's belief is spread evenly over its slab, so a quantile may lie between planes.
     levels = (torch.arange(_QUANTILES, device=planes.device) + 0.5).view(-1, 1, 1, 1) / _QUANTILES
@@ -123,12 +127,9 @@ def blend(views: Views, inverse: Tensor) -> tuple[Tensor, Tensor]:
     mean, spread = _mean_and_spread(sights.values, weight)
 
     # Where no view sees the surface, the best guess is the usual latent at that height in the picture.
-    unknown = _MEAN_WEIGHT / (weight.sum(1) + _MEAN_WEIGHT)
+    unknown = _USUAL_WEIGHT / (weight.sum(1) + _USUAL_WEIGHT)
     usual = views.latents.mean((1, 4), keepdim=True).transpose(1, 2)
     guess = (mean + unknown * (usual - mean)).mean(2)
-    # Views that disagree all over a picture have poor poses, and then its edges are not where they say.
-    disagreement = spread.mean((2, 3, 4), keepdim=True)[:, 0]
-    guess = guess + disagreement / (disagreement + _BLUR) * (box_mean(guess, 1) - guess)
 
     observed = (seeing * (1 - views.generated[..., None, None, None, None])).sum(1)
     doubts = torch.cat([(spread + 1e-6).sqrt(), unknown, (-observed).exp()], 1).mean(2)

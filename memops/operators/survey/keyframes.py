@@ -16,7 +16,8 @@ _PROBES, _PROBE_DEPTH = (3, 6), 3.0
 """Views are chosen to cover a grid of points this many metres in front of the target."""
 _NEED_MET = 0.5
 """The share of a point's need that each chosen view of it meets."""
-_MOVE_COST, _TURN_COST, _GENERATED_COST = 0.8, 0.25, 3.0
+_MOVE_COST, _TURN_COST, _GENERATED_COST = 1.6, 0.25, 3.0
+"""What a metre from the target, a turn of 60° and being generated take off the logarithm of a view's merit."""
 _AGE_COST, _YOUNG = 1.5, 8
 """Every other pick also pays this for the logarithm of its age in frames, plus `_YOUNG`."""
 

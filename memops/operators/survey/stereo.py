@@ -3,19 +3,36 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .warp import Warp, box_mean
+from .warp import Warp
 
 _LEAST_COST = 0.003
 """Latents that differ by less than this, squared, match."""
-_UNSEEN_COST = 0.02
-"""The squared difference assumed where no neighbour sees a point."""
+_UNSEEN_COST, _SLIGHT_EVIDENCE = 0.02, 0.2
+"""The squared difference assumed where no neighbour sees a point, and the share of a neighbour that it weighs."""
 _FINE_WEIGHT, _COARSE_WEIGHT = 2.0, 5.0
 _FINE_REACH, _COARSE_REACH = 1, 4
+"""Costs are averaged within this many cells: near, to keep edges, and far, to fill blank walls."""
 _NEAR_COST = 1.0
 """For each unit of inverse depth: without evidence, a surface is more likely far than near."""
-_SLIGHT_EVIDENCE = 0.2
+
+
+def _box_mean(maps: Tensor, reach: int) -> Tensor:
+    """The mean of `maps` [..., H, W] within `reach` cells. Two matrix products are far faster than pooling."""
+
+    def band(length: int) -> Tensor:
+        places = torch.arange(length, device=maps.device)
+        return F.normalize(((places[:, None] - places).abs() <= reach).to(maps), p=1)
+
+    return band(maps.shape[-2]) @ maps @ band(maps.shape[-1]).T
+
+
+def depth_belief(cost: Tensor, planes: Tensor, coarse_weight: float) -> Tensor:
+    """The probability [N, D, H, W] of each of the inverse depths `planes`, from its `cost` at each cell."""
+    cost = _FINE_WEIGHT * _box_mean(cost, _FINE_REACH) + coarse_weight * _box_mean(cost, _COARSE_REACH)
+    return (-cost - _NEAR_COST * planes).softmax(1)
 
 
 def estimate_depth(latents: Tensor, neighbours: Tensor, warp: Warp, planes: Tensor) -> Tensor:
@@ -29,8 +46,7 @@ def estimate_depth(latents: Tensor, neighbours: Tensor, warp: Warp, planes: Tens
     # Logarithms, so that a neighbour which sees something else at every depth has little say.
     cost = (inside * (difference + _LEAST_COST).log()).sum(1)
     cost = (cost + _SLIGHT_EVIDENCE * math.log(_UNSEEN_COST)) / (inside.sum(1) + _SLIGHT_EVIDENCE)
-    cost = _FINE_WEIGHT * box_mean(cost, _FINE_REACH) + _COARSE_WEIGHT * box_mean(cost, _COARSE_REACH)
-    belief = (-cost - _NEAR_COST * planes).softmax(1)
+    belief = depth_belief(cost, planes, _COARSE_WEIGHT)
     mean = (belief * planes).sum(1, keepdim=True)
     variance = (belief * (planes - mean).square()).sum(1, keepdim=True)
     return torch.cat([mean, (variance + 1e-6).sqrt()], 1)

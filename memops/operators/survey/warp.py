@@ -54,13 +54,3 @@ class Warp:
         grid = torch.stack([x, y], -1).clamp(-1, 1).flatten(0, 2).flatten(1, 2)
         values = F.grid_sample(maps.flatten(0, 1), grid, mode, padding_mode="border", align_corners=False)
         return Sights(values.view(*maps.shape[:3], *x.shape[3:]), inside, inverse * scale)
-
-
-def box_mean(maps: Tensor, reach: int) -> Tensor:
-    """The mean of `maps` [..., H, W] within `reach` cells. Two matrix products are far faster than pooling."""
-
-    def band(length: int) -> Tensor:
-        places = torch.arange(length, device=maps.device)
-        return F.normalize(((places[:, None] - places).abs() <= reach).to(maps), p=1)
-
-    return band(maps.shape[-2]) @ maps @ band(maps.shape[-1]).T
