@@ -19,8 +19,9 @@ _BLEND_SHARPNESS = 1.5
 # Whether a view sees a point.
 _TOLERANCE, _RELATIVE_TOLERANCE = 0.04, 0.1
 """How far off a view's inverse depth may be, beside its own standard deviation."""
-_MARGIN = 2.0
-"""A point is half hidden when it lies this many tolerances behind the view's surface."""
+_HIDDEN_MARGIN, _EMPTY_MARGIN = 1.2, 2.0
+"""A point is half hidden this many tolerances behind a view's surface, and half in empty space this many before it."""
+_HIDDEN_STEEPNESS = 3.0
 _LEAST_VISIBLE = 0.02
 
 # What a depth costs.
@@ -81,7 +82,9 @@ class Views:
         latents, surface, deviation = sights.values.split([self.latents.shape[2], 1, 1], 2)
         tolerance = _TOLERANCE + deviation.abs() + _RELATIVE_TOLERANCE * surface.abs()
         ahead = ((sights.inverse - surface) / tolerance).clamp(-20, 20)
-        return attrs.evolve(sights, values=latents), (-ahead - _MARGIN).sigmoid(), (ahead - _MARGIN).sigmoid()
+        hidden = (_HIDDEN_STEEPNESS * (-ahead - _HIDDEN_MARGIN)).sigmoid()
+        empty = (ahead - _EMPTY_MARGIN).sigmoid()
+        return attrs.evolve(sights, values=latents), hidden, empty
 
 
 def _mean_and_spread(values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
