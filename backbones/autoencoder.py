@@ -29,8 +29,11 @@ _AT_ONCE, _NORMALISING_RUNS = 16, 512
 @attrs.frozen
 class AutoencoderConfig:
     grid: tuple[int, int] = between((16, 24), 1, 256)
+    """A latent's rows and columns."""
     channels: int = between(4, 1, 64)
+    """A latent's channels."""
     width: int = between(32, 1, 1024)
+    """The channels inside the encoder and the decoder."""
     steps: int = between(1000, 1, 10**6)
     """Of fitting."""
 

@@ -19,6 +19,7 @@ GREY, SPREAD = 127.5, 64
 @attrs.frozen
 class ThumbnailConfig:
     grid: tuple[int, int] = between((16, 24), 1, 1024)
+    """A latent's rows and columns."""
 
 
 class Thumbnail(Codec):

@@ -20,21 +20,37 @@ class WanConfig:
     """The sizes are Wan2.1-1.3B's. A pretrained base replaces them with its own."""
 
     width: int = between(1536, 2, 16384)
+    """A token's channels."""
     ffn_width: int = between(8960, 1, 65536)
+    """The feed-forward layer's channels."""
     heads: int = between(12, 1, 256)
+    """Attention heads."""
     layers: int = between(30, 1, 256)
+    """Blocks."""
     patch: int = between(2, 1, 32)
+    """A token covers this many latent cells a side."""
     freq_width: int = between(256, 2, 4096)
+    """The channels of the timestep's sinusoids."""
     text_width: int = between(4096, 0, 65536)
+    """The text encoder's channels. At 0 no caption is read."""
     text_tokens: int = between(512, 1, 4096)
+    """A caption is cut or padded to this many tokens."""
     eps: float = 1e-6
+    """Added to the variance in each norm."""
     cameras: Literal["none", "pose", "rays"] = "pose"
+    """What it sees of cameras: `none`, a `pose` a frame, or `rays`, one a token."""
     memory_attention: Literal["joint", "cached"] = "joint"
+    """`joint`, or `cached`: memory tokens do not see the targets, so their keys are computed once a chunk."""
     origin: Literal["newest", "first"] = "newest"
+    """The history frame that cameras are relative to: `newest` or `first`."""
     pose_axes: Literal["opencv", "unreal"] = "opencv"
+    """`opencv`, or the GIM-World release's `unreal`."""
     memory_cameras: Literal["own", "targets"] = "own"
+    """Memory tokens have their `own` cameras, or as in that release the `targets`'."""
     lora_rank: int = between(0, 0, 4096)
+    """Above 0, only adapters of this rank and the new layers are trained."""
     attention: Backend = "auto"
+    """The kernel. `auto` is xformers where it works, and otherwise SDPA."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera layers also see sines and cosines of each ray at these frequencies."""
     camera_attention: Literal["none", "bearing", "prope"] = "none"

@@ -19,6 +19,7 @@ from .wan_pipeline import diffusers_class, half_on_gpu, load_part
 @attrs.frozen
 class WanVaeConfig:
     channels: int = between(16, 1, 1024)
+    """A latent's channels, which the VAE must match."""
 
 
 class WanVae(Codec):
@@ -45,11 +46,6 @@ class WanVae(Codec):
         if vae.config.z_dim != self.config.channels:
             raise MemopsError(f"{self.base}: its VAE has {vae.config.z_dim} channels. Use a Wan2.1 pipeline.")
         return vae
-
-    @property
-    def precision(self) -> str:
-        """The dtype that it computes in on its device. Latents differ with it, so caches tell them apart."""
-        return str(half_on_gpu(self.device))
 
     def stored(self) -> dict[str, Tensor]:
         """Nothing: the weights stay in the pretrained pipeline that `base` names."""

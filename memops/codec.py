@@ -32,6 +32,7 @@ class Codec(Component, ABC):
     """
 
     stride: ClassVar[int] = 1
+    """How many frames each latent after the first covers."""
     lead_in: ClassVar[int] = 1
     """How many earlier latents the decoder should see before those to show."""
     latents_are_images: ClassVar[bool] = False
@@ -49,7 +50,8 @@ class Codec(Component, ABC):
         """Frames that do not complete a latent are dropped."""
 
     @abstractmethod
-    def decode(self, latents: Iterable[Tensor]) -> Iterator[Tensor]: ...
+    def decode(self, latents: Iterable[Tensor]) -> Iterator[Tensor]:
+        """One frame for the first latent, and `stride` for each later one."""
 
     def checked_frames(self, frames: Iterable[Any], *, any_size: bool = False) -> Iterator[Tensor]:
         """For `encode`: tensors, arrays or images as uint8 tensors [H, W, 3], or an error.

@@ -25,9 +25,13 @@ class Sampler:
     """Second-order midpoint DPM-Solver++, from pure noise."""
 
     steps: int = between(50, 1, 1000)
+    """Denoising steps a chunk."""
     shift: float = between(5.0, 1e-3)
+    """Above 1, more of the steps are at high noise."""
     guidance: float = 1.0
+    """The scale of guidance by the caption; 1 is off."""
     integer_timesteps: bool = False
+    """Round timesteps down, as the GIM-World release does."""
 
     def sigma(self, u: Level) -> Level:
         """The noise level at `u` in [0, 1]. The shift spends more of the range on high noise."""

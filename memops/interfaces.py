@@ -101,9 +101,13 @@ class Teacher(Component, nn.Module, ABC):
     """A frozen model whose features of a frame are the target of an objective."""
 
     licence: ClassVar[str] = "not stated"
+    """Of its weights, for `list` to show."""
     needs_depth: ClassVar[bool] = False
+    """Whether it must be given the frames' depth."""
     grid: Size
+    """The rows and columns of its features."""
     width: int
+    """Their channels."""
 
     def __init__(self, config: Any, *, size: Size) -> None:
         super().__init__()

@@ -34,8 +34,11 @@ class ModelConfig:
     base: str | None = None
     """The folder or hub id of the pretrained pipeline."""
     size: tuple[int, int] = between((480, 832), 1, 8192)
+    """A frame's height and width."""
     chunk: int = between(20, 1, 1024)
+    """How many latents are generated together."""
     memory_frames: int = between(20, 1, 1024)
+    """The budget, as the tokens of this many latents."""
     sampler: Sampler = attrs.field(factory=Sampler)
     perspective: Perspective | None = None
     preset: str | None = None
@@ -171,6 +174,7 @@ class WorldModel(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The backbone's."""
         return next(self.backbone.parameters()).device
 
     def write(self, state: Any, frames: Frames) -> Any:

@@ -17,9 +17,11 @@ class PatchEmbed(nn.Module):
         self.linear = nn.Linear(latent_shape[0] * patch**2, width)
 
     def patches(self, latents: Tensor) -> Tensor:
+        """See `Embed`."""
         cells = rearrange(latents, "b t c (h p) (w q) -> b t h w (c p q)", p=self.patch, q=self.patch)
         return self.linear(cells.to(self.linear.weight))
 
     def cameras(self, cameras: Cameras, origin: Cameras) -> Tensor:
+        """See `Embed`."""
         features = ray_features(cameras, origin, cell_centres(*self.grid))
         return features.unflatten(2, self.grid).to(self.linear.weight.device)

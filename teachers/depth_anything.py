@@ -1,3 +1,5 @@
+"""Depth Anything V2's encoder as a teacher."""
+
 from typing import Any
 
 import attrs
@@ -14,7 +16,9 @@ from .vit import VitTeacher
 @attrs.frozen
 class DepthAnythingConfig:
     model: str = "depth-anything/Depth-Anything-V2-Small-hf"
+    """Its folder or hub id."""
     columns: int | None = between(None, 1, 128)
+    """Patches along a frame's longer side. By default as many as it has room for, from 6 to 37."""
 
 
 class DepthAnything(VitTeacher):

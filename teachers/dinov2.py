@@ -1,3 +1,5 @@
+"""DINOv2 as a teacher."""
+
 from typing import Any
 
 import attrs
@@ -14,7 +16,9 @@ from .vit import VitTeacher
 @attrs.frozen
 class Dinov2Config:
     model: str = "facebook/dinov2-small"
+    """Its folder or hub id."""
     columns: int | None = between(None, 1, 128)
+    """Patches along a frame's longer side. By default as many as it has room for, from 6 to 37."""
 
 
 class Dinov2(VitTeacher):

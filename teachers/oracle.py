@@ -17,6 +17,7 @@ _TYPICAL_DEPTH = 4.0
 @attrs.frozen
 class PatchConfig:
     grid: tuple[int, int] = between((4, 6), 1, 256)
+    """The rows and columns of patches."""
 
 
 class Colour(Teacher):

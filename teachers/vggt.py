@@ -38,9 +38,13 @@ class VggtConfig:
     """The sizes are VGGT-1B's."""
 
     model: str = "facebook/VGGT-1B"
+    """Its folder or hub id."""
     columns: int | None = between(37, 1, 128)
+    """Patches along a frame's longer side."""
     width: int = between(1024, 64, 8192)
+    """The channels of its encoder, which its weights must match."""
     layers: int = between(24, 1, 256)
+    """Its encoder's blocks, likewise."""
 
 
 def convert(weights: Mapping[str, Tensor], network: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from benchmarks.datasets.records import read_records
 from benchmarks.experiment.request import Request
 from benchmarks.experiment.resolver import open_dataset, resolve
 from benchmarks.mind import cli
+from docs import make_reference
 from memops.registry import registry
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -38,13 +39,25 @@ def follow(page, folder, monkeypatch, shell=True):
                 (folder / named[1]).write_text(text)
             exec(text, names)
         for words in commands(text) if language == "sh" and shell else ():
-            assert mind(*words, *([] if words[0] == "import" else [*QUICK, "--horizon", 4])) == 0
+            is_run = words[0] not in cli.COMMANDS or words[0] == "check"
+            assert mind(*words, *([*QUICK, "--horizon", 4] if is_run else [])) == 0
     return names
 
 
 @pytest.mark.parametrize("page", ["README.md", "plugins.md", "own-model.md", "harness.md"])
 def test_the_samples_run(page, tmp_path, monkeypatch):
     assert "memops" in follow(page, tmp_path, monkeypatch, shell=page != "README.md")
+
+
+def test_the_tutorial_goes_from_a_first_run_to_a_papers_table(tmp_path, monkeypatch):
+    follow("tutorial.md", tmp_path, monkeypatch)
+    table = (tmp_path / "runs/first/tables.tex").read_text(encoding="utf-8")
+    assert "closest (2)" in table and "context-as-memory (2)" in table
+
+
+def test_the_reference_is_what_the_code_says():
+    stale = [path.name for path, text in make_reference.pages().items() if path.read_text(encoding="utf-8") != text]
+    assert stale == [], "run: python -m docs.make_reference"
 
 
 @pytest.mark.parametrize("real", [False, True])

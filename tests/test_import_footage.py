@@ -294,7 +294,7 @@ def test_hdr_video_gets_the_command_that_converts_it(tag, curve, poses, tmp_path
         "-i",
         str(source),
     ]
-    agreement.warn(clip, decode_all=False)
+    agreement.warn(clip)
     assert "is HDR" in warnings(capsys)[0]
 
 

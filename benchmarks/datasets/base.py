@@ -25,10 +25,15 @@ class WorldConfig:
     """The `world` settings, for data sets that make their clips."""
 
     seed: int = 0
+    """Chooses the scenes and the walks."""
     train_clips: int = between(500, 1, 100_000)
+    """How many clips to train on."""
     test_clips: int = between(32, 1, 100_000)
+    """How many clips each test has."""
     context: int = between(40, 1, 50_000)
+    """Frames before the mark."""
     future: int = between(24, 1, 50_000)
+    """Frames from the mark on."""
     validation: bool = False
     """Test on the validation clips, which are there for tuning."""
 

@@ -147,6 +147,7 @@ class Clip:
 
     @property
     def fps(self) -> Fraction:
+        """Frames a second."""
         return self.footage.info.fps
 
     @functools.cached_property

@@ -38,7 +38,7 @@ def _read_path(path: Path, perspective: str, fov: float, size: Size) -> records.
     """Every record is generated, so a `mark_time` means nothing here."""
     fields = {key: value for key, value in read_json(path).items() if key.strip().lower() != "mark_time"}
     try:
-        found = records._parse(records._folded(fields), perspective, list(records.lens(fov, size)), needs_mark=False)
+        found = records.parse_records(fields, perspective, records.lens(fov, size), needs_mark=False)
     except MemopsError as error:
         raise MemopsError(f"{path}: {error}") from None
     if len(found.cameras) < 2:

@@ -113,7 +113,9 @@ def _mark(stated: Any, total: int, needs_mark: bool) -> int:
     return mark
 
 
-def _parse(data: dict[str, Any], perspective: str, default_lens: Any, needs_mark: bool) -> Records:
+def parse_records(fields: dict[str, Any], perspective: str, default_lens: Sequence[float], needs_mark: bool) -> Records:
+    data = _folded(fields)
+    clip_lens = data.get("intrinsics", list(default_lens))
     listed = data.get("data")
     if not isinstance(listed, list) or not listed:
         raise MemopsError("has no list of records under 'data'")
@@ -131,9 +133,9 @@ def _parse(data: dict[str, Any], perspective: str, default_lens: Any, needs_mark
     counts_from_one = isinstance(listed[0], dict) and _folded(listed[0]).get("time") == 1
     first_time = 1 if counts_from_one else 0
     records = []
-    for frame, fields in enumerate(listed[:total]):
+    for frame, record in enumerate(listed[:total]):
         try:
-            records.append(_record(fields, first_time + frame, perspective, data.get("intrinsics", default_lens)))
+            records.append(_record(record, first_time + frame, perspective, clip_lens))
         except MemopsError as error:
             raise MemopsError(f"frame {frame}: {error}") from None
     codes, positions, angles, lenses = (np.array(column, dtype=np.float64) for column in zip(*records))
@@ -150,7 +152,7 @@ def read_records(path: Path, perspective: str, default_lens: Sequence[float], ne
     """Without `needs_mark`, `mark_time` may be absent, and then the mark is after the last frame."""
     data = read_json(path)
     try:
-        return _parse(_folded(data), perspective, list(default_lens), needs_mark)
+        return parse_records(data, perspective, default_lens, needs_mark)
     except MemopsError as error:
         raise MemopsError(f"{path}: {error}") from None
 

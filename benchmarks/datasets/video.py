@@ -18,7 +18,7 @@ from torch import Tensor
 
 from memops import MemopsError
 from memops.interfaces import Size
-from memops.storage import atomic
+from memops.storage import atomic, writing_to
 
 MAX_BYTES = 64 * 2**30
 MAX_FRAMES = 100_000
@@ -218,7 +218,8 @@ def spilled(frames: Iterable[Tensor]) -> Iterator[Callable[[int], Tensor]]:
     """Yields a function that returns any of the frames by its number. They are held in a temporary file."""
     with tempfile.TemporaryFile() as file:
         for last in frames:
-            file.write(last.numpy().tobytes())
+            with writing_to(Path(tempfile.gettempdir())):
+                file.write(last.numpy().tobytes())
 
         def frame(number: int) -> Tensor:
             file.seek(number * last.numel())

@@ -142,7 +142,7 @@ def _decode_all(clips: list[Clip], faults: Faults) -> None:
             with faults.caught():
                 for number, _ in enumerate(clip.pixels()):
                     report(finished + number)
-                agreement.warn(clip, decode_all=False)
+                agreement.warn(clip)
             finished += len(clip)
         report(total)
 
@@ -154,7 +154,7 @@ def _footage(experiment: Experiment, every_clip: bool, faults: Faults) -> None:
     else:
         for clip in on_disk[:: max(len(on_disk) // _CHECKED_CLIPS, 1)][:_CHECKED_CLIPS]:
             with faults.caught():
-                agreement.warn(clip, decode_all=False)
+                agreement.warn(clip)
     agreement.warn_of_records(on_disk)
 
 

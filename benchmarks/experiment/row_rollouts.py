@@ -143,8 +143,9 @@ class Rollouts:
     def batches(self) -> list[tuple[str, list[Clip]]]:
         """The clips that are made together, with their test. The first goes alone, and is timed for the cost table."""
         size = self.experiment.spec.run.batch if self.row.memory else 1
+        has_model = self.row.memory is not None or self.row.predictor is not None
         batches = []
-        for test, clips in self.experiment.splits.tests.items():
+        for test, clips in self.experiment.splits.tests_for(has_model).items():
             if test == MEMORY_TEST:
                 batches.append((test, clips[:1]))
                 clips = clips[1:]
@@ -186,9 +187,7 @@ class Rollouts:
             frames = _checked(self.row.predictor(_without_future(clip, count)), count)
             video.write(path, frames, clip.fps, lossless=True)
         else:
-            # Where a control takes no part there is no truth to read, and its video is never shown.
-            takes_part = test in self.experiment.splits.tests_for(has_model=False)
-            frames = CONTROLS[self.row.name if takes_part else "frozen"].predict(clip, count, codec)
+            frames = CONTROLS[self.row.name].predict(clip, count, codec)
             generation.write_video(path, frames, clip, codec)
         self.videos.finish(test, clip, Notes())
 

@@ -14,10 +14,10 @@ from ..training import heap, stopping
 
 COMMANDS = {
     "run": "train, roll out, score and report (the default)",
-    "check": "check data, settings, weights and disk space, and plot each clip's path",
+    "check": "check data, settings, weights and disk space, and estimate a GPU's memory and hours",
     "score": "score any model's predictions",
     "recall": "measure what each memory keeps, with no training",
-    "generate": "turn a checkpoint and one clip into a video",
+    "generate": "make a video from an image or a clip, along keys or poses",
     "report": "merge runs into one report",
     "list": "show every memory, data set, metric and other component",
     "import": "turn a video or a folder of images, with poses, into a clip",

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from ..datasets.base import MIRROR_TEST
 from .cells import Cell, Table
 from .results import TESTS, Results
 
@@ -128,12 +129,11 @@ def table_csv(tables: Sequence[Table]) -> str:
 def clips_csv(results: Results) -> str:
     clips = [(row, test, clip) for row in results.rows for test in TESTS for clip in row.scores(test).clips]
     keys = list(dict.fromkeys(key for _, _, clip in clips for key in clip.metrics))
-    lines: list[Sequence[object]] = [
-        ("row", "perspective", "seed", "test", "clip", "frames", *keys, "task", "uses_depth")
-    ]
+    heading = ("row", "perspective", "seed", "test", "clip", "frames", *keys, "task", "uses_depth", "mirror")
+    lines: list[Sequence[object]] = [heading]
     for row, test, clip in clips:
+        place = (row.name, row.perspective, row.seed, test, clip.name, clip.frames)
         scores = [clip.metrics.get(key) for key in keys]
-        lines.append(
-            (row.name, row.perspective, row.seed, test, clip.name, clip.frames, *scores, row.task, bool(row.uses_depth))
-        )
+        mirror = row.mirror_kind if test == MIRROR_TEST else None
+        lines.append((*place, *scores, row.task, bool(row.uses_depth), mirror))
     return _csv(lines)

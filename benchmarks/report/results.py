@@ -173,12 +173,14 @@ class Results(Sparse):
         return found[0]
 
     def described_columns(self) -> dict[str, Column]:
+        """How each metric is shown, for results of any version."""
         if self.columns is not None:
             return self.columns
         keys = (key for row in self.rows for test in TESTS for key in row.scores(test).metrics)
         return _FIRST_RELEASE_COLUMNS | {key: Column(key, 6, higher=False) for key in keys if key.startswith("dino[")}
 
     def save(self, path: Path) -> None:
+        """Write them as JSON."""
         write_json(path, unstructure(self), indent=None)
 
     @classmethod

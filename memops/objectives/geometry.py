@@ -17,8 +17,11 @@ from ..values import Cameras
 @attrs.frozen
 class GeometryConfig:
     weight: float = between(0.05, 0)
+    """The paper's λ."""
     head_width: int = between(256, 1)
+    """The channels of the head that predicts the features."""
     heads: int = between(8, 1)
+    """Its attention heads."""
 
 
 class Attention(nn.Module):

@@ -14,8 +14,11 @@ from ..layers import mlp
 @attrs.frozen
 class GeometryForcingConfig:
     angular: float = between(0.5, 0)
+    """The weight of the cosine term."""
     scale: float = between(0.05, 0)
+    """The weight of the term that restores the features' lengths."""
     depth: float = between(0.5, 0, 1)
+    """Which layer is aligned, from 0 for the first to 1 for the last."""
 
 
 class GeometryForcing(Objective):

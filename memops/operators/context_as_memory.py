@@ -20,8 +20,11 @@ METRES = 4.0
 @attrs.frozen
 class ContextAsMemoryConfig:
     radius: float = between(8.0, 1e-3)
+    """How far a camera sees, in metres."""
     points: int = between(512, 1, 10**5)
+    """How many points in the targets' views measure overlap."""
     recency: float = between(0.2, 0)
+    """The penalty for the oldest frame. It falls to 0 at the newest."""
     nearness: float = between(0.0, 0)
     """The penalty for a frame's distance from the targets in pose. A far camera covers much, but through walls."""
     distrust: float = between(0.0, 0)

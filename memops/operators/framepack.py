@@ -17,6 +17,7 @@ from ..values import Cameras, Frames, Tokens
 @attrs.frozen
 class FramePackConfig:
     levels: int = between(2, 1, 3)
+    """How many coarser patch sizes there are."""
     scale_inputs: bool = False
     """Divide a level's inputs by the root of how many it pools, so that its weights start at the usual size.
 

@@ -25,17 +25,27 @@ _TOKENS_A_CALL = 2**15
 @attrs.frozen
 class GimConfig:
     keep: int = between(200, 1)
+    """How many frames pruning keeps: the paper's K."""
     pruning: Rule = "mi"
+    """By mutual information (`mi`), evenly in time (`uniform`), or by farthest points (`fps`)."""
     kernel: KernelName = "chord"
+    """How pruning compares directions: `chord`, or the release's `up-angle`."""
     max_candidates: int | None = between(None, 2)
+    """Thin a longer history evenly to this many frames before pruning."""
     layers: int = between(2, 1, 64)
+    """The encoder's blocks."""
     heads: int | None = between(None, 1)
+    """Attention heads. By default Wan's, of 128 channels each, or else two."""
     stride: int = between(2, 1, 16)
+    """Attention merges cells of this many tokens a side. 1 is full attention."""
     compact_ffn: bool = False
+    """Run the feed-forward layer on the merged cells too."""
     origin: Literal["newest", "first"] = "newest"
+    """The frame that cameras are relative to: `newest` or `first`."""
     seed_cameras: bool = False
     """Each frame of the memory keeps its seed frame's camera. This turns `seed_queries` on."""
     attention: Backend = "auto"
+    """The kernel. `auto` is xformers where it works, and otherwise SDPA."""
     float32: bool = False
     """Under autocast, only the attention kernel runs in half precision, as in the authors' release."""
     seed_queries: bool = True

@@ -19,6 +19,7 @@ _LAST_RESORT = 1e6
 @attrs.frozen
 class MosaicConfig:
     views: int = between(5, 1, 64)
+    """How many frames are projected into each target."""
     duplicate: float = between(0.1, 0)
     """A view this close in pose to a chosen one, in radians or their worth in metres, is passed over."""
 

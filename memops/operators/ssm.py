@@ -21,7 +21,9 @@ _TOKENS_A_PASS = 2**15
 @attrs.frozen
 class SsmConfig:
     window: float = between(0.5, 0, 1)
+    """The share of the budget that holds the newest frames."""
     heads: int | None = between(None, 1)
+    """Attention heads. By default Wan's, of 128 channels each, or else two."""
     query_scale: float = between(0.02, 0)
     """The queries' standard deviation at the start of training."""
     camera_scale: float = between(6.0, 0)

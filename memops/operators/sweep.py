@@ -43,11 +43,17 @@ _DOUBTS = 3
 @attrs.frozen
 class SweepConfig:
     bank: int = between(256, 2)
+    """The most keyframes that it holds."""
     views: int = between(6, 1, 64)
+    """How many of them a guess is made from."""
     depths: int = between(8, 1, 128)
+    """How many depths are tried on each ray."""
     near: float = between(1.0, 1e-3)
+    """The nearest of those, in metres."""
     prefer_observed: bool = True
+    """Count generated frames as farther away."""
     doubt: bool = True
+    """Tell the backbone how sure each token is."""
 
 
 def _regrouped(cameras: Cameras, parts: int) -> Cameras:

@@ -1,3 +1,5 @@
+"""A baseline that knows nothing of cameras."""
+
 import torch
 
 from ..interfaces import Embed, MemoryOperator

@@ -26,6 +26,7 @@ class DoomConfig:
     train_future: int = between(48, 1, 50_000)
     """The frames after the mark in a training clip, where a test clip has `world.future`."""
     validation_clips: int = between(8, 1, 100_000)
+    """How many walks the validation split has."""
 
 
 class Doom(Dataset):

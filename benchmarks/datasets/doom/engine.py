@@ -42,7 +42,7 @@ def library() -> ModuleType:
     try:
         import vizdoom
     except ImportError as error:
-        raise MemopsError(f"--data doom needs ViZDoom ({error}). Install it: pip install 'memops[doom]'") from None
+        raise MemopsError(f"--data doom needs ViZDoom ({error}). Run: pip install '.[doom]'") from None
     return vizdoom
 
 

@@ -1,7 +1,6 @@
 """Warnings where a clip's poses, keys and video do not tell the same story."""
 
 import shlex
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,13 +27,11 @@ def doubts(clip: Clip) -> list[str]:
     return [found for found in (jumps.doubt(clip), motion.doubt(clip)) if found]
 
 
-def warn(clip: Clip, decode_all: bool, where: object = None) -> None:
-    if decode_all:
-        deque(clip.pixels(), maxlen=0)
+def warn(clip: Clip) -> None:
     if clip.folder and clip.footage.info.hdr:
         say(f"warning: {hdr_warning(clip.folder / 'video.mp4', clip.footage.info.hdr)}")
     for found in doubts(clip):
-        say(f"warning: {where or clip.folder or clip.name}: {found}")
+        say(f"warning: {clip.folder or clip.name}: {found}")
 
 
 def warn_of_records(clips: Sequence[Clip]) -> None:

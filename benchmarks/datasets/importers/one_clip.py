@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from memops import MemopsError
+from memops.storage import writing_to
 
 from ...experiment.progress import say
 from .. import depth, video
@@ -103,7 +104,7 @@ def import_clip(request: ImportRequest) -> list[Imported]:
     _warn_of_pixels(request, posed)
 
     request.out.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=request.out, prefix=".draft-") as scratch:
+    with writing_to(request.out), TemporaryDirectory(dir=request.out, prefix=".draft-") as scratch:
         drafts = [Path(scratch, str(number)) for number in range(len(parts))]
         _write_footage(drafts[0], request, posed)
         for draft in drafts[1:]:

@@ -39,6 +39,7 @@ Cameras seldom move up or down, and such a move looks much like a tilt.
 @attrs.frozen
 class DirectConfig:
     width: int = between(64, 32, 1024)
+    """Frames are scaled to this many pixels on their longer side."""
 
 
 def _rotations(vectors: Tensor) -> Tensor:

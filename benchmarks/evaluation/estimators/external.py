@@ -88,7 +88,9 @@ def read_depth_anything_3(path: Path) -> Estimate:
 @attrs.frozen
 class VipeConfig:
     command: str = local("vipe")
+    """The `vipe` program, in its own environment."""
     pipeline: str = "default"
+    """Passed on as its `--pipeline`."""
 
 
 class Vipe(Estimator):
@@ -114,7 +116,9 @@ class Vipe(Estimator):
 @attrs.frozen
 class DepthAnything3Config:
     python: str = local("")
+    """The Python of the environment that it is installed in."""
     model: str = "depth-anything/DA3-LARGE-1.1"
+    """Its folder or hub id."""
 
 
 class DepthAnything3(Estimator):

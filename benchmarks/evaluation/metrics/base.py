@@ -48,13 +48,15 @@ class Metric(Component):
     title: str = ""
     """The column's heading. By default, the name that it is registered under."""
     digits: int = 3
+    """After the decimal point."""
     higher: bool = True
     """Whether a higher score is better."""
     note: str | None = None
     """A sentence to stand under every table that has this column."""
     needs_context: bool = False
+    """Whether it reads `frames.context_mean`."""
     needs_focus: bool = False
-    """A clip that marks no pixels is left out."""
+    """Whether it reads `frames.focus`. A clip that marks no pixels is then left out."""
 
     def __init__(self, config: Any = None) -> None:
         self.config = self.Config() if config is None else config
