@@ -2,9 +2,11 @@ import pytest
 import torch
 from helpers import SHORT, mind
 
+from benchmarks.training import heap
 from memops.registry import registry
 
 torch.set_num_threads(1)
+heap.tune()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,7 +16,7 @@ from memops.storage import read_json, write_json
 
 from ..datasets import layout, video
 from ..datasets.base import MEMORY_TEST, MIRROR_TEST
-from ..datasets.clip import Clip, Footage, VideoFile, file_digest
+from ..datasets.clip import Clip, Footage, file_digest
 from ..evaluation import generation, views
 from ..evaluation.controls import CONTROLS
 from ..evaluation.generation import ChunkNote
@@ -36,6 +36,24 @@ class Notes(Sparse):
     state_bytes: int | None = None
     budget: int | None = None
     parameters: int | None = None
+
+
+@attrs.frozen(slots=False)
+class _OwnVideo:
+    """A video that a row wrote. It is opened only for what has not been measured yet."""
+
+    path: Path
+    digest: str
+
+    @functools.cached_property
+    def info(self) -> video.VideoInfo:
+        return video.probe(self.path)
+
+    def frames(self, start: int, stop: int) -> Iterator[Tensor]:
+        return video.read(self.path, start, stop)
+
+    def depth(self) -> None:
+        return None
 
 
 @attrs.frozen
@@ -59,7 +77,7 @@ class Videos:
         return self.notes_file(test, clip).with_suffix(".safetensors")
 
     def footage(self, test: str, clip: Clip) -> Footage:
-        return VideoFile(self.path(test, clip), video.probe(self.path(test, clip)))
+        return _OwnVideo(self.path(test, clip), file_digest(self.path(test, clip)))
 
     def finish(self, test: str, clip: Clip, notes: Notes) -> None:
         """Call this once the video is whole."""
@@ -69,10 +87,12 @@ class Videos:
     def finished(self, test: str, clip: Clip) -> Footage | None:
         """The video, if it is there and is the one that was generated."""
         path, notes = self.path(test, clip), self.notes(test, clip)
-        if notes is None or (info := read_or_discard(path, video.probe)) is None:
+        if notes is None or not path.exists():
             return None
-        footage = VideoFile(path, info)
-        if notes.video not in (None, footage.digest):
+        footage = self.footage(test, clip)
+        if notes.video is None:  # version 0.1.0 kept no digest
+            return footage if read_or_discard(path, video.probe) else None
+        if notes.video != footage.digest:
             discard(path, "it is not the video that was generated")
             return None
         return footage

@@ -183,7 +183,7 @@ def _follow_parent() -> None:
 
 def work(number: int, scratch: str) -> None:
     """A worker process, from start to end."""
-    heap.keep_freed_memory()
+    heap.tune()
     folder = Path(scratch)
     with suppress(KeyboardInterrupt), stopping.at_once(), (folder / _ORDER).open("rb") as order:
         _follow_parent()

@@ -48,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = words.pop(0) if words and words[0] in COMMANDS else _DEFAULT
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Windows pipe has no arrows
-    heap.keep_freed_memory()
+    if argv is None:  # the command itself, and not a call from another program
+        heap.tune()
     try:
         with stopping.at_once():
             return _module(command).main(parser(command).parse_args(words))

@@ -1,5 +1,6 @@
 """Paired bootstrap intervals over clips, and over seeds where there are several."""
 
+import functools
 from collections.abc import Mapping
 
 import attrs
@@ -21,6 +22,12 @@ class Interval:
         return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
 
 
+@functools.lru_cache(maxsize=8)
+def _resamplings(count: int, stream: int) -> np.ndarray:
+    """[DRAWS, count]: each item's share of each resampling."""
+    return np.random.default_rng(stream).multinomial(count, np.full(count, 1 / count), DRAWS) / count
+
+
 class Bootstrap:
     """Over each row's scores [seeds, clips]. All rows are resampled on the same clips, which pairs them."""
 
@@ -28,8 +35,7 @@ class Bootstrap:
         self.scores, self.draws = scores, {}
         for name, values in scores.items():
             seeds, clips = values.shape
-            by_clip = np.random.default_rng(0).multinomial(clips, np.full(clips, 1 / clips), DRAWS) / clips
-            by_seed = np.random.default_rng(1).multinomial(seeds, np.full(seeds, 1 / seeds), DRAWS) / seeds
+            by_clip, by_seed = _resamplings(clips, stream=0), _resamplings(seeds, stream=1)
             self.draws[name] = (by_seed @ values * by_clip).sum(1)
 
     def interval(self, name: str, minus: str | None = None) -> Interval:
