@@ -1,11 +1,13 @@
 import pytest
 import torch
 from helpers import SHORT, mind
+from threadpoolctl import threadpool_limits
 
 from benchmarks.training import heap
 from memops.registry import registry
 
 torch.set_num_threads(1)
+threadpool_limits(1)
 heap.tune()
 
 
@@ -15,6 +17,12 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEMOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def without_charts(monkeypatch):
+    """For tests that never look at a report's page. Drawing its charts is a third of a short run."""
+    monkeypatch.setattr("benchmarks.report.charts._svg", lambda *_, **__: "<svg/>")
 
 
 @pytest.fixture(autouse=True)

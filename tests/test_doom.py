@@ -119,5 +119,5 @@ def test_no_level_is_in_two_splits():
 
 def test_without_vizdoom_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "vizdoom", None)
-    with pytest.raises(MemopsError, match=r"pip install 'memops\[doom\]'"):
+    with pytest.raises(MemopsError, match=r"pip install '\.\[doom\]'"):
         Doom().clips("train", OPTIONS)

@@ -12,6 +12,8 @@ from benchmarks.evaluation.metrics.poses import relative_pose_errors, steps
 from memops import MemopsError
 from memops.registry import create
 
+pytestmark = pytest.mark.usefixtures("without_charts")
+
 
 def rotation_errors(clips):
     """As shares of the true turn: for the true video, a frozen one and a reversed one."""

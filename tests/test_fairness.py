@@ -13,6 +13,8 @@ from benchmarks.datasets import video
 from memops import harness
 from memops.registry import registry
 
+pytestmark = pytest.mark.usefixtures("without_charts")
+
 
 def run(out, memory, settings=None, **options):
     options = {"steps": 2, "metrics": "psnr", **options}

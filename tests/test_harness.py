@@ -24,7 +24,7 @@ def digest(tensors):
 
 
 def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_path, monkeypatch):
-    seen, forward, sample = {}, Learner.forward, memops.Rollout._sample
+    seen, forward, sample = {}, Learner.forward, memops.rollout._sample
 
     def training(self, batch):
         log = seen.setdefault(self.model.config.memory.name, [digest(self.model.backbone.parameters())])
@@ -33,12 +33,13 @@ def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_
         log.append((digest(drawn.values()), batch.read_seed, self.model.memory.budget))
         return forward(self, batch)
 
-    def sampling(self, chunk, noise):
-        seen[self.model.config.memory.name].append((digest([noise]), self.model.config.sampler))
-        return sample(self, chunk, noise)
+    def sampling(rollouts, chunks):
+        config = rollouts[0].model.config
+        seen[config.memory.name] += [(digest([chunk.latents]), config.sampler) for chunk in chunks]
+        return sample(rollouts, chunks)
 
     monkeypatch.setattr(Learner, "forward", training)
-    monkeypatch.setattr(memops.Rollout, "_sample", sampling)
+    monkeypatch.setattr(memops.rollout, "_sample", sampling)
     assert mind("--memory", "all", *QUICK, "--out", tmp_path) == 0
     assert list(seen) == memops.list_operators() and len(set(seen["gim"])) == 1 + 2 + 4
     assert all(log == seen["gim"] for log in seen.values())

@@ -18,6 +18,7 @@ from benchmarks.experiment.resolver import FIRST_RECIPE
 from benchmarks.report import tables
 from memops import harness
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 LEFT, RIGHT = [0, 0, 0, 1], [0, 0, 0, 2]
 
 

@@ -16,6 +16,7 @@ from benchmarks.datasets.clip import first_frames, latent_count
 from benchmarks.evaluation import generation
 from memops import MemopsError, WorldModel
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 RELEASE = DATA / "gim-world/checkpoint"
 
 

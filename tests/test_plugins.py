@@ -8,6 +8,7 @@ import sys
 import pytest
 from helpers import ENV, QUICK, ROOT, errors, mind, results, rows, sets
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 EXAMPLE = ROOT / "examples/nearest_views.py"
 OUTSIDERS = """
 import torch, memops

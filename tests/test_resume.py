@@ -18,6 +18,7 @@ from memops import MemopsError, Rollout, WorldModel
 from memops.learner import Learner
 from memops.storage import read_tensors
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 KILLS = int(os.environ.get("MEMOPS_KILLS", 4))
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 

@@ -14,6 +14,7 @@ from benchmarks.experiment.digests import Code
 from benchmarks.training import loop
 from memops import harness
 
+pytestmark = pytest.mark.usefixtures("without_charts")
 MEMORY = """
 import memops
 {imports}
