@@ -31,6 +31,10 @@ _COLOURS = (
     "#8c510a",
     "#b2182b",
     "#5a7d00",
+    "#1b2a6b",
+    "#00a5a5",
+    "#f26d9b",
+    "#3d2b1f",
 )
 _DASHES = ("--", ":", "-.", (0, (7, 2, 1, 2, 1, 2)), "-")
 _LEGEND_CHARACTERS, _LEGEND_HANDLE, _LEGEND_COLUMNS = 76, 8, 4

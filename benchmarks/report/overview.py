@@ -8,6 +8,8 @@ from . import tables
 from .grouping import Section, is_baseline
 
 _DARKEST_GAP, _DARKEST_SHADE = 8.0, 0.8
+_LEAST_WEAKNESS = 0.2
+"""In dB. A smaller gap is no reason to watch a task."""
 
 
 @attrs.frozen
@@ -32,7 +34,7 @@ class OverviewLine:
 
     @property
     def weakest(self) -> Spot | None:
-        behind = [spot for spot in self.spots if spot and spot.gap < 0 and not self.control]
+        behind = [spot for spot in self.spots if spot and spot.gap < -_LEAST_WEAKNESS and not self.control]
         return min(behind, key=lambda spot: spot.gap, default=None)
 
 

@@ -25,7 +25,7 @@ class TttConfig:
     """How many frames one step of the fast weights learns."""
     heads: int | None = between(None, 1)
     """Attention heads. By default Wan's, of 128 channels each, or else two."""
-    rate: float = between(2.0, 1e-6)
+    rate: float = between(0.5, 1e-6)
     """The sum of a chunk's learning rates at the start of training."""
     query_scale: float = between(0.02, 0)
     """The queries' standard deviation at the start of training."""
