@@ -34,6 +34,12 @@ def add_plugins(parser: ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py|MODULE", help="may be repeated")
 
 
+def add_memories(parser: ArgumentParser, about: str) -> None:
+    parser.add_argument(
+        "--memory", type=names, action="extend", default=[], metavar="NAME[:KEY=VALUE][,…]|all", help=about
+    )
+
+
 def add_preset(parser: ArgumentParser, default: str | None = None) -> None:
     parser.add_argument("--preset", choices=list(PRESETS), default=default, help="the sizes and the recipe")
 

@@ -13,14 +13,7 @@ from . import flags, printing
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--memory",
-        type=flags.names,
-        action="extend",
-        default=[],
-        metavar="NAME[:KEY=VALUE][,…]|all",
-        help="default: gim",
-    )
+    flags.add_memories(parser, "default: gim")
     add("--ablation", choices=list(ABLATIONS), action="append", default=[], help="one of the paper's Tables 2-4")
     add("--vary", action="append", metavar="KEY=VALUE,VALUE…", help="one table and a curve along any setting")
     add("--data", metavar="NAME|DIR", help="a data set, or a root in MIND's layout (default: room)")
