@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import ENV, QUICK, ROOT, TINY, mind, outcome, rows, sets, weights
 
-from benchmarks.experiment import team
+from benchmarks.experiment import free_memory, team
 from benchmarks.experiment.experiment import Experiment
 from benchmarks.experiment.plan import make_plan
 from benchmarks.experiment.request import Request
@@ -128,8 +128,29 @@ def test_by_default_there_is_a_process_for_each_core_that_has_memory_and_a_row(
 ):
     plan = make_plan(Request(out=tmp_path, settings=TINY))
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    monkeypatch.setattr(team.psutil, "virtual_memory", lambda: SimpleNamespace(available=gigabytes * 10**9))
+    monkeypatch.setattr(team, "free_bytes", lambda: gigabytes * 10**9)
     assert team.default_size(Experiment(plan, Cluster("cpu")), plan.rows * rows) == size
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits", "free"),
+    [
+        ("0::/", {"memory.max": "2000"}, 2000),
+        ("0::/slurm/job_7/step_0", {"slurm/job_7/memory.max": "3000", "slurm/job_7/step_0/memory.max": "max"}, 3000),
+        ("5:cpu,cpuacct:/docker/a\n4:memory:/docker/a", {"memory/memory.limit_in_bytes": "4000"}, 4000),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, 9000),
+        (None, {}, 9000),
+    ],
+    ids=["container", "slurm", "older container", "no limit", "no control groups"],
+)
+def test_free_memory_is_at_most_the_limit_of_a_container_or_a_job(membership, limits, free, tmp_path, monkeypatch):
+    monkeypatch.setattr(free_memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    if membership:
+        (tmp_path / "cgroup").write_text(membership + "\n")
+    for name, limit in limits.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(limit + "\n")
+    assert free_memory.free_bytes(tmp_path / "cgroup", tmp_path) == free
 
 
 def test_a_worker_saves_when_stopped_even_where_terminate_kills_as_on_windows(tmp_path, monkeypatch):

@@ -17,7 +17,6 @@ from tempfile import TemporaryDirectory
 
 import attrs
 import cloudpickle
-import psutil
 import torch
 
 from memops import MemopsError, load_plugin
@@ -28,6 +27,7 @@ from ..training import heap, stopping
 from ..training.cluster import Cluster
 from . import jobs, progress
 from .experiment import Experiment
+from .free_memory import free_bytes
 from .plan import make_plan
 from .rows import Row
 
@@ -50,7 +50,7 @@ def default_size(experiment: Experiment, unfinished: Sequence[Row]) -> int:
     if experiment.cluster.device.type != "cpu" or experiment.cluster.size > 1 or threads is None or has_own_classes:
         return 1
     with_cores = torch.get_num_threads() // threads
-    with_memory = psutil.virtual_memory().available // _BYTES_A_PROCESS
+    with_memory = free_bytes() // _BYTES_A_PROCESS
     return max(min(with_cores, with_memory, len(unfinished) + 1), 1)
 
 
