@@ -2,6 +2,7 @@
 
 import attrs
 import numpy as np
+import pytest
 import torch
 from scenes import build, cameras_at, film, recall, write_in_pieces
 
@@ -65,3 +66,47 @@ def test_a_place_keeps_its_newest_observed_sight_rather_than_an_older_or_a_gener
     frames = film(cameras_at([(0, -2, 0), (0, -2, 90), (0, -2, 0), (0, -2, 0), (0, -2, 180)]))
     frames = attrs.evolve(frames, observed=torch.tensor([[True, True, True, False, True]]))
     assert keyframes.most_novel(frames, 3).tolist() == [[1, 2, 4]]
+
+
+def walked(seed):
+    """Twenty frames that wander about one room, facing much the same way."""
+    rng = np.random.default_rng(seed)
+    return film(cameras_at(rng.uniform([-1.5, -4, -20], [1.5, -2, 20], (20, 3))))
+
+
+def own_loss(memory, embed, frames):
+    return memory.losses(memory.write(None, frames, embed), frames, embed)["guess"]
+
+
+def test_before_training_it_follows_its_hand_set_rule():
+    frames, truth = walked(0), walked(1).take([0])
+    assert error(frames, truth) == error(frames, truth, learn_depth=False)
+
+
+def test_its_loss_is_the_error_of_a_guess_made_without_the_newest_frames():
+    frames, (memory, embed) = walked(0), build("survey")
+    expected = 0.05 * np.log1p(error(frames.take(slice(12)), frames.take([19])) / 0.02)
+    assert own_loss(memory, embed, frames).item() == pytest.approx(expected, rel=1e-3)
+
+
+def test_it_never_learns_from_a_generated_frame_or_from_too_few_views():
+    frames, (memory, embed) = walked(0), build("survey")
+    generated = attrs.evolve(walked(1).take(slice(4)), observed=torch.zeros(1, 4, dtype=torch.bool))
+    assert own_loss(memory, embed, Frames.cat([frames, generated])).item() == own_loss(memory, embed, frames).item()
+    assert own_loss(memory, embed, frames.take(slice(15))).item() == 0
+
+
+def test_its_loss_improves_the_guesses_on_other_walks():
+    memory, embed = build("survey")
+
+    def unseen_error():
+        pairs = [(walked(seed), walked(seed + 1).take(slice(4))) for seed in (100, 102)]
+        guesses = [(embed.latents(recall(memory, embed, frames, truth.cameras)), truth) for frames, truth in pairs]
+        return sum((guess - truth.latents).square().mean().item() for guess, truth in guesses)
+
+    before, optimiser = unseen_error(), torch.optim.Adam(memory.parameters(), 0.01)
+    for seed in range(40):
+        optimiser.zero_grad()
+        own_loss(memory, embed, walked(seed)).backward()
+        optimiser.step()
+    assert unseen_error() < 0.9 * before

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from ...config import between
 from ...interfaces import Embed, LatentShape, MemoryOperator
+from ...layers import without_autocast
 from ...values import Cameras, Frames, Tokens
+from .correction import DepthCorrection
 from .fusion import DOUBTS, Views, blend, find_surface
 from .keyframes import ages, choose_neighbours, choose_views, most_novel
 from .stereo import estimate_depth
@@ -16,6 +18,10 @@ from .warp import Warp
 
 _VALUES_A_PASS = 2**23
 """Targets and keyframes are worked through in groups whose largest tensor has about this many values."""
+_HELD_OUT = 8
+"""Its own loss hides this many of the newest observed frames, and guesses the last of them."""
+_LOSS_WEIGHT, _SMALL_ERROR = 0.05, 0.02
+"""That loss is the logarithm of the squared error, so that no hopeless guess outweighs the rest."""
 
 
 @attrs.frozen
@@ -38,6 +44,8 @@ class SurveyConfig:
     """A full bank drops the frame that adds least. Without this it drops the oldest."""
     doubt: bool = True
     """Tell the backbone how sure each token is."""
+    learn_depth: bool = True
+    """Train a small network to correct the depth that is found on each ray."""
 
 
 def _at(cameras: Cameras, clips: Tensor, index: Tensor) -> Cameras:
@@ -55,6 +63,7 @@ class Survey(MemoryOperator):
         self.doubt = nn.Linear(DOUBTS, width, bias=False) if config.doubt else None
         if self.doubt is not None:
             nn.init.zeros_(self.doubt.weight)
+        self.correction = DepthCorrection() if config.learn_depth else None
 
     def write(self, state: Frames | None, frames: Frames, embed: Embed) -> Frames:
         frames = Frames(frames.latents, frames.cameras, observed=frames.observed.cpu())
@@ -109,14 +118,30 @@ class Survey(MemoryOperator):
                 generated=(~bank.observed[clip[:, None], frames]).to(latents),
                 ages=ages(bank)[clip[:, None], frames].to(latents) if self.config.prefer_newer else None,
             )
-            surface = find_surface(views, self._planes(device))
+            surface = find_surface(views, self._planes(device), self.correction)
             results.append(blend(views, surface))
         guess, doubts = (torch.cat(parts).unflatten(0, (batch, targets)) for parts in zip(*results))
         return guess, doubts
 
-    def _views(self, bank: Frames, target: Cameras) -> Tensor:
+    def _views(self, bank: Frames, target: Cameras, only_observed: bool = False) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            return choose_views(bank, target, self.config.views, self.config.prefer_newer)
+            return choose_views(bank, target, self.config.views, self.config.prefer_newer, only_observed)
+
+    def losses(self, state: Frames, history: Frames, embed: Embed) -> dict[str, Tensor]:
+        """Guess the newest observed keyframe from far older ones. A training target is too easy: it has neighbours."""
+        if self.correction is None:
+            return {}
+        age = ages(state)
+        target = state.take((state.indices() * state.observed).argmax(1, keepdim=True))
+        older = attrs.evolve(state, observed=state.observed & (age >= _HELD_OUT))
+        index = self._views(older, target.cameras, only_observed=True)
+        weight = self.correction.out.weight
+        with without_autocast(weight):
+            guess, _ = self.guess(older, target.cameras, index, weight.device)
+
+        error = (guess - target.latents.to(guess)).square().mean((1, 2, 3, 4))
+        had_enough_views = older.observed.gather(1, index[:, 0]).all(1).to(error)
+        return {"guess": _LOSS_WEIGHT * (had_enough_views * (error / _SMALL_ERROR).log1p()).mean()}
 
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         slots, rows, columns = self.grid(embed)

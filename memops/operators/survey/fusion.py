@@ -4,7 +4,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from .stereo import depth_belief
+from .correction import DepthCorrection
+from .stereo import depth_logits
 from .warp import Sights, Warp
 
 # What is taken off the logarithm of a view's weight.
@@ -94,7 +95,7 @@ def _mean_and_spread(values: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (share * (values - mean[:, None]).square().mean(2, keepdim=True)).sum(1)
 
 
-def find_surface(views: Views, planes: Tensor) -> Tensor:
+def find_surface(views: Views, planes: Tensor, correction: DepthCorrection | None) -> Tensor:
     """Equally likely inverse depths [N, Q, H, W] of the surface on each ray, from evenly spaced `planes`."""
     sights, hidden, empty = views.look(planes, "bilinear")
     prior = views.log_weights().exp()
@@ -106,9 +107,14 @@ def find_surface(views: Views, planes: Tensor) -> Tensor:
     alone = weight.square().sum(1) / total.square()
     mismatch = (spread + _LONE_COST * _LONE_WEIGHT * alone**4) / (1 - alone + _LONE_WEIGHT * alone**4) + _LEAST_COST
     # A view objects to a point that its own surface hides, and to one in the empty space before that surface.
-    objections = (facing * (hidden + empty)).sum(1) / (facing.sum(1) + 0.1)
-    cost = (mismatch.log() + objections + _UNSEEN_COST * (-total).exp())[:, 0]
-    belief = depth_belief(cost, planes, _COARSE_WEIGHT)
+    asked = facing.sum(1) + 0.1
+    too_far, too_near = (facing * hidden).sum(1) / asked, (facing * empty).sum(1) / asked
+    unseen = (-total).exp()
+    cost = mismatch.log() + too_far + too_near + _UNSEEN_COST * unseen
+    logits = depth_logits(cost[:, 0], planes, _COARSE_WEIGHT)
+    if correction is not None:
+        logits = logits + correction(logits, torch.cat([mismatch.log(), too_far, too_near, unseen, alone], 1))
+    belief = logits.softmax(1)
 
     # Each plane's belief is spread evenly over its slab, so a quantile may lie between planes.
     levels = (torch.arange(_QUANTILES, device=planes.device) + 0.5).view(-1, 1, 1, 1) / _QUANTILES

@@ -18,6 +18,7 @@ _NEED_MET = 0.5
 """The share of a point's need that each chosen view of it meets."""
 _MOVE_COST, _TURN_COST, _GENERATED_COST = 1.6, 0.25, 3.0
 """What a metre from the target, a turn of 60° and being generated take off the logarithm of a view's merit."""
+_LAST_RESORT_COST = 1e6
 _AGE_COST, _YOUNG = 1.5, 8
 """Every other pick also pays this for the logarithm of its age in frames, plus `_YOUNG`."""
 
@@ -49,8 +50,11 @@ def most_novel(frames: Frames, count: int) -> Tensor:
     return torch.stack(kept)
 
 
-def choose_views(bank: Frames, target: Cameras, count: int, prefer_newer: bool) -> Tensor:
-    """Indices [B, L, S] of up to `count` views for each target, by greedy cover of points in front of it."""
+def choose_views(bank: Frames, target: Cameras, count: int, prefer_newer: bool, only_observed: bool = False) -> Tensor:
+    """Indices [B, L, S] of up to `count` views for each target, by greedy cover of points in front of it.
+
+    With `only_observed`, any other frame is chosen only when no observed one is left.
+    """
     origin = bank.cameras.take([-1])
     cameras, target = bank.cameras.relative_to(origin), target.relative_to(origin)
     probes = target.positions[:, :, None] + _PROBE_DEPTH * unproject(target, cell_centres(*_PROBES))
@@ -59,7 +63,8 @@ def choose_views(bank: Frames, target: Cameras, count: int, prefer_newer: bool) 
 
     moved = torch.cdist(target.positions, cameras.positions)
     turned = torch.cdist(target.rotations[..., 2], cameras.rotations[..., 2])
-    cost = _MOVE_COST * moved + _TURN_COST * turned + _GENERATED_COST * ~bank.observed[:, None]
+    generated_cost = _LAST_RESORT_COST if only_observed else _GENERATED_COST
+    cost = _MOVE_COST * moved + _TURN_COST * turned + generated_cost * ~bank.observed[:, None]
     age_cost = _AGE_COST * (ages(bank) + _YOUNG).log()[:, None]
 
     need = torch.ones_like(sees[:, :, 0])
