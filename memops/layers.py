@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .geometry import CAMERA_FEATURES
+from .values import Cameras
 
 DIRECTION, BEARING = slice(3, 6), slice(9, 12)
 """Where `ray_features` puts its two unit vectors."""
+_LABEL_SCALE = 0.7
+"""What is added to a whole frame's tokens starts about as large as they are."""
 
 
 def without_autocast(tensor: Tensor) -> torch.autocast:
@@ -51,6 +54,33 @@ class CameraLinear(nn.Linear):
                 features = self._with_waves(features)
             projected = F.linear(features, weight.float(), self.bias.float())
         return projected.to(weight.dtype)
+
+
+class DistanceEmbedding(nn.Module):
+    """Embeds exp(-distance / scale) at each of `scales`. No linear function of a ray says how near its camera is."""
+
+    def __init__(self, width: int, scales: Sequence[float]) -> None:
+        super().__init__()
+        self.scales = tuple(scales)
+        self.weight = nn.Parameter(_LABEL_SCALE * torch.randn(len(scales), width))
+
+    def forward(self, cameras: Cameras, origin: Cameras) -> Tensor:
+        """[B, T, 1, 1, d], to add to each frame's tokens."""
+        distance = (cameras.positions - origin.positions).norm(dim=-1, keepdim=True).float()
+        nearness = (-distance / distance.new_tensor(self.scales)).exp()
+        return (nearness.to(self.weight) @ self.weight)[:, :, None, None]
+
+
+class GeneratedEmbedding(nn.Module):
+    """One learned vector for generated frames, so that a memory can learn to trust them less."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(_LABEL_SCALE * torch.randn(width))
+
+    def forward(self, observed: Tensor) -> Tensor:
+        """[B, T, 1, 1, d], to add to each frame's tokens. It is zero where `observed` [B, T] is true."""
+        return (~observed).to(self.weight)[..., None, None, None] * self.weight
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:

@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+from types import MappingProxyType
 
 import attrs
 import numpy as np
@@ -12,7 +13,9 @@ from helpers import DATA, QUICK, ROOT, TINY, errors, mind, results, rows, sets
 from test_staleness import trainings  # noqa: F401
 
 import memops
+from benchmarks.datasets.worlds.clips import RoomWorld
 from benchmarks.experiment import presets
+from benchmarks.experiment.plan import make_plan
 from benchmarks.experiment.request import Request
 from benchmarks.mind import cli
 from memops import MemopsError, harness
@@ -24,6 +27,16 @@ def test_every_flag_is_a_keyword():
     assert set(vars(cli.parser("run").parse_args([]))) <= set(attrs.fields_dict(Request))
     with pytest.raises(MemopsError, match="Did you mean 'steps'"):
         harness.run(step=1)
+
+
+def test_a_data_sets_default_for_one_memory_is_that_memorys_alone_and_gives_way_to_the_user():
+    class Wide(RoomWorld):
+        defaults = MappingProxyType({"cpu": {"memory gim.keep": 3, "memory worldplay.radius": 5.0}})
+
+    memories = ["worldplay", "context-as-memory", "worldplay:radius=6"]
+    plan = make_plan(Request.of({"memory": memories, "data": Wide, "settings": TINY}))
+    radii = {row.name: row.memory.config["radius"] for row in plan.rows}
+    assert radii == {"worldplay": 5, "context-as-memory": 8, "worldplay [radius=6.0]": 6}
 
 
 def test_python_gives_the_commands_scores_as_a_table_and_leaves_torch_as_it_was(tmp_path, capsys):

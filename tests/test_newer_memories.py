@@ -54,6 +54,12 @@ def test_worldplay_keeps_the_first_chunk_the_best_chunk_and_the_newest(slots, he
     assert kept(recall(*build("worldplay", slots), blank(turning(range(0, 310, 5))), turning([heading]))) == expected
 
 
+@pytest.mark.parametrize(("distrust", "expected"), [(0.0, [0, 3, 4, 5]), (1.0, [0, 1, 4, 5])])
+def test_with_distrust_worldplay_takes_an_observed_frame_over_a_better_generated_one(distrust, expected):
+    frames = attrs.evolve(blank(turning([0, 80, 180, 90, 270, 270])), observed=torch.arange(6)[None] < 3)
+    assert kept(recall(*build("worldplay", distrust=distrust), frames, turning([90]))) == expected
+
+
 def test_worldplay_measures_overlap_as_points_drawn_in_a_ball_do():
     target = cameras_at([(0, 0, 0)])
     views = cameras_at([(0, 0, 0), (0, 0, 45), (3, 0, 0), (0, -5, 0), (0, -17, 0), (0, 6, 180)])

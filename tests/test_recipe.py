@@ -1,5 +1,8 @@
 """The settings that the small presets choose: how the backbone sees cameras, and how memories start."""
 
+import math
+
+import attrs
 import pytest
 import torch
 from helpers import random_frames, turning, walk
@@ -8,7 +11,7 @@ from test_training import SHAPE, tiny_model
 from backbones import wan_positions
 from memops import Cameras, Chunk, Frames, Rollout, Tokens, create_operator, prune
 from memops.geometry import project
-from memops.layers import CameraLinear
+from memops.layers import CameraLinear, DistanceEmbedding
 from memops.operators import gim
 from memops.operators.framepack import schedule
 from memops.patch_embed import PatchEmbed
@@ -158,6 +161,29 @@ def test_with_nearness_retrieval_prefers_a_close_camera_to_one_that_covers_all_f
     c2w[1, 2, 3] = -6
     assert retrieved(c2w, [True] * 3) == 1
     assert retrieved(c2w, [True] * 3, nearness=1.0) == 0
+
+
+def test_a_frames_distance_is_embedded_at_each_scale():
+    layer = DistanceEmbedding(2, scales=(1.0, 10.0))
+    layer.weight.copy_(torch.eye(2))
+    c2w = turning([0, 90]).c2w[0].clone()
+    c2w[:, :3, 3] = torch.tensor([[4.0, 1, 5], [1, 1, 1]])
+    cameras = Cameras.from_c2w(c2w)
+    expected = torch.tensor([[math.exp(-5), math.exp(-0.5)], [1, 1]])
+    torch.testing.assert_close(layer(cameras, cameras.take([1]))[0, :, 0, 0], expected)
+
+
+@pytest.mark.parametrize("name", ["gim", "ssm", "ttt"])
+@pytest.mark.parametrize("embed_generated", [False, True])
+def test_a_learned_memory_tells_generated_frames_from_observed_ones_only_if_asked(name, embed_generated):
+    memory = create_operator(name, width=32, latent_shape=(3, 16, 24), budget=96, embed_generated=embed_generated)
+    embed, observed = PatchEmbed(32, (3, 16, 24), 4), random_frames(8)
+    generated = attrs.evolve(observed, observed=torch.arange(8)[None] < 3)
+    first, second = (
+        memory.read(memory.write(None, frames, embed), walk(2), embed, torch.Generator()).values
+        for frames in (observed, generated)
+    )
+    assert torch.equal(first, second) != embed_generated
 
 
 def test_unseeded_queries_hold_no_frame_until_they_attend():

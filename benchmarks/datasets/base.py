@@ -66,7 +66,10 @@ class Dataset(Component, ABC):
     has_actions: bool = False
     """Whether the clips record the keys that were pressed."""
     defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
-    """Settings that suit these clips, by preset and then by key. Those under "*" are for every preset."""
+    """Settings that suit these clips, by preset and then by key. Those under "*" are for every preset.
+
+    A key such as "memory gim.keep" is for that memory alone.
+    """
 
     def __init__(self, config: Any = None) -> None:
         self.config = self.Config() if config is None else config

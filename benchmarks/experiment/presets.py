@@ -99,14 +99,29 @@ RECIPE: Tree = {
 }
 """What the small presets change in `_CPU`, key by key. A folder that version 0.1.0 began goes on without it."""
 
-_LONG_STEPS = 3200
+_LONG_STEPS = 4000
+
+RECIPE_LONG: Tree = {
+    "train": {"steps": _LONG_STEPS},
+    "components": {
+        "backbone wan": {"width": 96, "ffn_width": 192, "heads": 3},
+        "memory gim": {"heads": 3, "keep": 24},
+    },
+}
+"""What `cpu-long` changes after that."""
 
 RECIPE_FOOTAGE: dict[str, Any] = {
-    "train.steps": 1400,
-    "train.max_history": 200,
+    "train.steps": 1000,
+    "train.max_history": 340,
     "train.recolour": True,
     "train.own_history": 0.5,
     "train.drift": 0.3,
+    "memory gim.keep": 40,
+    "memory gim.distance_scales": [0.5, 1.0, 2.0, 4.0],
+    "memory gim.embed_generated": True,
+    "memory ssm.embed_generated": True,
+    "memory ttt.embed_generated": True,
+    "memory worldplay.distrust": 1.0,
 }
 """What `cpu` changes for footage, whose clips are fewer, longer and harder than the built-in ones."""
 
@@ -117,17 +132,21 @@ FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}
 """What version 0.1.0's `cpu` presets changed in `train` for footage."""
 
 
+def changed(tree: Tree, changes: Tree) -> Tree:
+    """A preset with `changes` key by key, within each component too."""
+    merged = {section: tree.get(section, {}) | changes.get(section, {}) for section in tree | changes}
+    for component, settings in changes["components"].items():
+        merged["components"][component] = tree["components"].get(component, {}) | settings
+    return merged
+
+
 def preset_tree(name: str, released: bool = False) -> Tree:
     """A preset's sections; with `released`, as version 0.1.0 had them."""
     tree = PRESETS[name]
     if released or name not in ("cpu", "cpu-long"):
         return tree
-    merged = {section: tree.get(section, {}) | RECIPE.get(section, {}) for section in tree | RECIPE}
-    for component, settings in RECIPE.get("components", {}).items():
-        merged["components"][component] = tree["components"].get(component, {}) | settings
-    if name == "cpu-long":
-        merged["train"]["steps"] = _LONG_STEPS
-    return merged
+    tree = changed(tree, RECIPE)
+    return changed(tree, RECIPE_LONG) if name == "cpu-long" else tree
 
 
 ABLATIONS = {

@@ -19,7 +19,7 @@ from ..datasets import layout
 from ..datasets.base import Dataset
 from ..datasets.folder import Folder
 from .faults import Faults
-from .presets import FOOTAGE, PRESETS, Tree, preset_tree
+from .presets import FOOTAGE, PRESETS, Tree, changed, preset_tree
 from .request import as_tree, name_and_settings
 from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
 
@@ -28,6 +28,8 @@ FIRST_RECIPE = "0.1.0"
 DEFAULT_DATA = "room"
 FOLDER = "folder"
 _METRIC_ALIASES = {"rpe_trans": "rpe", "rpe_rot": "rpe"}
+_ONE_MEMORY = "memory "
+"""How a section begins in which a data set has defaults for one memory, as in "memory gim.keep"."""
 _BUILT_WITH_THE_MODEL = ("backbone", "codec", "objective")
 
 
@@ -56,7 +58,8 @@ def choose(preset: Tree, section: str, given: Any, changes: Mapping[str, Any]) -
 
 
 def preset_of(spec: Spec) -> Tree:
-    return preset_tree(spec.preset, released=spec.recipe == FIRST_RECIPE)
+    preset = preset_tree(spec.preset, released=spec.recipe == FIRST_RECIPE)
+    return changed(preset, {"components": spec.memory_defaults})
 
 
 def open_dataset(data: Any, changes: Tree, perspective: str | None) -> tuple[Choice, Dataset]:
@@ -100,7 +103,7 @@ def _dataset_layer(dataset: Dataset, preset: str, recipe: str) -> Tree:
             {"train": dict(FOOTAGE)} if isinstance(dataset, Folder) and PRESETS[preset] is not PRESETS["paper"] else {}
         )
     layer = as_tree([*dataset.defaults.get("*", {}).items(), *dataset.defaults.get(preset, {}).items()])
-    _check_keys(layer)
+    _check_keys({section: values for section, values in layer.items() if not section.startswith(_ONE_MEMORY)})
     return layer
 
 
@@ -208,5 +211,6 @@ def resolve(
         depth_estimator=choices["depth_estimator"],
         memory=merged.get("memory", {}),
         objective=merged.get("objective", {}),
+        memory_defaults={section: values for section, values in tree.items() if section.startswith(_ONE_MEMORY)},
         **sections,
     )

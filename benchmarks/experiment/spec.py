@@ -85,7 +85,8 @@ _LOCAL_TRAINING = ("micro_batch", "parallel", "recompute", "save_every")
 class Spec:
     """`memory` and `objective` are changes for every row that has such a setting. `teacher` may be `auto`.
 
-    `recipe` is the version of memops whose presets apply.
+    `recipe` is the version of memops whose presets apply. `memory_defaults` is what the data set changes in the
+    preset for single memories, under "memory NAME".
     """
 
     preset: str
@@ -105,6 +106,7 @@ class Spec:
     depth_estimator: Choice
     memory: dict[str, Any]
     objective: dict[str, Any]
+    memory_defaults: dict[str, dict[str, Any]]
 
     def with_memory(self, memory: Choice) -> ModelConfig:
         perspective = cast(Perspective, self.perspective)
@@ -113,7 +115,7 @@ class Spec:
     def shared(self) -> dict[str, Any]:
         """As JSON, what all rows of a folder must share: not how to compute, what to watch, or which metrics."""
         tree = unstructure(self)
-        for section in ("run", "monitor", "metrics"):
+        for section in ("run", "monitor", "metrics", "memory_defaults"):
             del tree[section]
         del tree["model"]["memory"], tree["model"]["preset"]
         del tree["score"]["download"], tree["score"]["metrics"]

@@ -14,7 +14,7 @@ from ..attention import Backend, attend, rotary, rotate
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, default_heads, mlp, without_autocast
+from ..layers import CameraLinear, DistanceEmbedding, GeneratedEmbedding, default_heads, mlp, without_autocast
 from ..pruning import KernelName, Rule, prune
 from ..values import Cameras, Frames, Tokens, grid_positions
 
@@ -56,6 +56,10 @@ class GimConfig:
     """The camera embedding starts this many times as large as a usual linear layer."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera embedding also sees sines and cosines of each ray at these frequencies."""
+    distance_scales: tuple[float, ...] = between((), 1e-3)
+    """Also embed each frame's distance from the origin, at these scales in metres."""
+    embed_generated: bool = False
+    """Add a learned vector to the tokens of generated frames."""
 
 
 class Block(nn.Module):
@@ -119,6 +123,8 @@ class Gim(MemoryOperator):
         self.camera_embed = CameraLinear(width, frequencies=config.ray_frequencies)
         with torch.no_grad():
             self.camera_embed.weight.mul_(config.camera_scale)
+        self.distance_embed = DistanceEmbedding(width, config.distance_scales) if config.distance_scales else None
+        self.generated_embed = GeneratedEmbedding(width) if config.embed_generated else None
         self.blocks = nn.ModuleList(Block(width, self.heads, config) for _ in range(config.layers))
 
     def repeated_blocks(self) -> Sequence[nn.Module]:
@@ -151,6 +157,10 @@ class Gim(MemoryOperator):
 
         # Eq. 5-6. Only the history has cameras.
         history = patches + self.camera_embed(embed.cameras(kept.cameras, origin))
+        if self.distance_embed is not None:
+            history = history + self.distance_embed(kept.cameras, origin)
+        if self.generated_embed is not None:
+            history = history + self.generated_embed(kept.observed)
         queries = self.memory_queries[: slots * rows * columns].view(slots, rows, columns, -1)
         queries = queries.expand(len(patches), -1, -1, -1, -1)
         seeds = torch.arange(slots, device="cpu") * (len(kept) - 1) // max(slots - 1, 1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, Recomputable, default_heads, without_autocast
+from ..layers import CameraLinear, GeneratedEmbedding, Recomputable, default_heads, without_autocast
 from ..values import Cameras, Frames, Tokens
 
 _TOKENS_A_PASS = 2**15
@@ -30,6 +30,8 @@ class SsmConfig:
     """The camera embedding's first layer starts this many times as large as a usual one."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera embedding also sees sines and cosines of each ray at these frequencies."""
+    embed_generated: bool = False
+    """Add a learned vector to the tokens of generated frames."""
 
 
 def delta_rule(state: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor, chunk: int = 32) -> Tensor:
@@ -85,6 +87,7 @@ class Ssm(MemoryOperator):
         # Linear attention tells rays apart only as well as its keys do, so their embedding is not linear.
         camera_layer = CameraLinear(width, frequencies=config.ray_frequencies)
         self.camera_embed = nn.Sequential(camera_layer, nn.GELU(), nn.Linear(width, width))
+        self.generated_embed = GeneratedEmbedding(width) if config.embed_generated else None
         self.norm = nn.LayerNorm(width)
         self.to_q, self.to_k, self.to_v, self.gate, self.out = (nn.Linear(width, width) for _ in range(5))
         self.to_beta, self.to_decay = nn.Linear(width, heads), nn.Linear(width, heads)
@@ -109,7 +112,10 @@ class Ssm(MemoryOperator):
     def _absorb(self, matrix: Tensor, frames: Frames, origin: Cameras, embed: Embed) -> Tensor:
         """The state [B, heads, dk, dv] after every token of `frames`, each keyed by its ray."""
         where = self.camera_embed(embed.cameras(frames.cameras, origin))
-        tokens = self.norm(embed.patches(frames.latents) + where)
+        tokens = embed.patches(frames.latents) + where
+        if self.generated_embed is not None:
+            tokens = tokens + self.generated_embed(frames.observed)
+        tokens = self.norm(tokens)
         keys = self.to_k(where).expand_as(tokens).flatten(1, 3)
         tokens = tokens.flatten(1, 3)
         k = F.normalize(self._split(keys), dim=-1)

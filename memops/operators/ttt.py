@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, Recomputable, default_heads
+from ..layers import CameraLinear, GeneratedEmbedding, Recomputable, default_heads
 from ..values import Cameras, Frames, Tokens
 
 
@@ -33,6 +33,8 @@ class TttConfig:
     """The camera embedding's first layer starts this many times as large as a usual one."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera embedding also sees sines and cosines of each ray at these frequencies."""
+    embed_generated: bool = False
+    """Add a learned vector to the tokens of generated frames."""
 
 
 def apply(weights: Tensor, x: Tensor) -> Tensor:
@@ -76,6 +78,7 @@ class Ttt(MemoryOperator):
         self.queries = nn.Parameter(config.query_scale * torch.randn(budget, width))
         rays = CameraLinear(width, frequencies=config.ray_frequencies)
         self.camera_embed = nn.Sequential(rays, nn.GELU(), nn.Linear(width, width))
+        self.generated_embed = GeneratedEmbedding(width) if config.embed_generated else None
         self.norm = nn.LayerNorm(width)
         self.to_q, self.to_k, self.to_v, self.out = (nn.Linear(width, width) for _ in range(4))
         self.to_rate = nn.Linear(width, self.heads)
@@ -98,7 +101,10 @@ class Ttt(MemoryOperator):
     def _learn(self, weights: Tensor, frames: Frames, origin: Cameras, embed: Embed) -> Tensor:
         """The fast weights after one step towards giving each token of `frames` for its ray."""
         where = self.camera_embed(embed.cameras(frames.cameras, origin))
-        tokens = self.norm(embed.patches(frames.latents) + where)
+        tokens = embed.patches(frames.latents) + where
+        if self.generated_embed is not None:
+            tokens = tokens + self.generated_embed(frames.observed)
+        tokens = self.norm(tokens)
         k = F.normalize(self._by_head(self.to_k(where).expand_as(tokens)), dim=-1)
         v = self._by_head(self.to_v(tokens))
         tokens_a_chunk = self.config.chunk * tokens.shape[2] * tokens.shape[3]

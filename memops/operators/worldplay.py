@@ -22,6 +22,8 @@ _LATTICE = (1 / _POINTS, 0.7548776662, 0.5698402910)
 class WorldPlayConfig:
     radius: float = between(8.0, 1e-3)
     """How far a camera sees, in metres."""
+    distrust: float = between(0.0, 0)
+    """The penalty for a generated chunk. Without one, a long rollout copies its own copies."""
 
 
 def overlap(views: Cameras, target: Cameras, radius: float) -> Tensor:
@@ -52,10 +54,10 @@ class WorldPlay(MemoryOperator):
         if len(state) <= slots or slots == 1:
             return self.select(state, slice(-slots, None), embed)
         with torch.autocast("cpu", enabled=False):
-            index = self.retrieve(state.cameras, target, slots)
+            index = self.retrieve(state.cameras, state.observed.cpu(), target, slots)
         return self.select(state, index, embed)
 
-    def retrieve(self, history: Cameras, target: Cameras, slots: int) -> Tensor:
+    def retrieve(self, history: Cameras, observed: Tensor, target: Cameras, slots: int) -> Tensor:
         """Ascending indices [B, slots] into a history that is longer than `slots`."""
         chunk = max(round(_CHUNK_SHARE * slots), 1)
         first = chunk if slots > 2 else 0
@@ -64,8 +66,9 @@ class WorldPlay(MemoryOperator):
         # The last candidate moves back, so that it does not reach into the window.
         starts = torch.arange(first, window_start, chunk, device="cpu").clamp_max(window_start - chunk)
         probes = sorted({0, chunk // 2})
-        scores = [overlap(history.take(starts + probe), target, self.config.radius) for probe in probes]
-        best = starts[torch.stack(scores).mean(0).argmax(1)]
+        overlaps = [overlap(history.take(starts + probe), target, self.config.radius) for probe in probes]
+        scores = torch.stack(overlaps).mean(0) - self.config.distrust * ~observed[:, starts]
+        best = starts[scores.argmax(1)]
 
         frames = torch.arange(len(history), device="cpu").expand(len(best), -1)
         return torch.cat([frames[:, :first], best[:, None] + frames[:, :chunk], frames[:, window_start:]], 1)

@@ -8,7 +8,10 @@ import torch
 from helpers import DATA, ROOT, small_model
 from tiny_teachers import tiny_teachers
 
+from benchmarks.experiment.presets import RECIPE_FOOTAGE
+from benchmarks.experiment.request import as_tree
 from memops import Rollout, WorldModel, attach, create_objective, create_operator, create_teacher, list_operators
+from memops.config import Choice
 from memops.learner import Learner
 from memops.registry import registry
 
@@ -54,6 +57,14 @@ def generate(model, autocast):
 def train_and_generate(model, autocast):
     loss = train_once(Learner(model, {}), scenes.batch(history_for(model), chunk=2), autocast)
     return loss, generate(model, autocast)
+
+
+@pytest.mark.parametrize("section", [section for section in as_tree(RECIPE_FOOTAGE.items()) if section != "train"])
+def test_what_footage_changes_in_a_memory_runs_too(gpu, section):
+    model = tiny_model()
+    memory = Choice(section.removeprefix("memory "), as_tree(RECIPE_FOOTAGE.items())[section])
+    model = WorldModel.initial(attrs.evolve(model.config, memory=memory))
+    train_and_generate(model.to(gpu), autocast=True)
 
 
 @pytest.mark.parametrize("memory", list_operators())

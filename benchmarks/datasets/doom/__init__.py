@@ -23,7 +23,7 @@ _SMALL = {"world.train_clips": 180, "world.test_clips": 32, "world.context": 160
 class DoomConfig:
     reach: float = between(14.0, 10, 60)
     """How far a walk leads from where it began, at most, in metres along the way."""
-    train_future: int = between(48, 1, 50_000)
+    train_future: int = between(200, 1, 50_000)
     """The frames after the mark in a training clip, where a test clip has `world.future`."""
     validation_clips: int = between(8, 1, 100_000)
     """How many walks the validation split has."""
