@@ -11,7 +11,7 @@ from test_training import SHAPE, tiny_model
 from backbones import wan_positions
 from memops import Cameras, Chunk, Frames, Rollout, Tokens, create_operator, prune
 from memops.geometry import project
-from memops.layers import CameraLinear, DistanceEmbedding
+from memops.layers import CameraLinear, DistanceEmbedding, GeneratedEmbedding
 from memops.operators import gim
 from memops.operators.framepack import schedule
 from memops.patch_embed import PatchEmbed
@@ -171,6 +171,21 @@ def test_a_frames_distance_is_embedded_at_each_scale():
     cameras = Cameras.from_c2w(c2w)
     expected = torch.tensor([[math.exp(-5), math.exp(-0.5)], [1, 1]])
     torch.testing.assert_close(layer(cameras, cameras.take([1]))[0, :, 0, 0], expected)
+
+
+def test_gims_tokens_depend_on_its_distance_embedding():
+    memory = create_operator("gim", width=32, latent_shape=(3, 16, 24), budget=96, distance_scales=(1.0,))
+    embed = PatchEmbed(32, (3, 16, 24), 4)
+    state = memory.write(None, random_frames(8), embed)
+    before = memory.read(state, walk(2), embed, torch.Generator()).values
+    memory.distance_embed.weight.zero_()
+    assert not torch.equal(memory.read(state, walk(2), embed, torch.Generator()).values, before)
+
+
+def test_only_a_generated_frame_gets_the_generated_embedding():
+    layer = GeneratedEmbedding(4)
+    added = layer(torch.tensor([[True, False]]))[0, :, 0, 0]
+    assert torch.equal(added, torch.stack([torch.zeros(4), layer.weight]))
 
 
 @pytest.mark.parametrize("name", ["gim", "ssm", "ttt"])
