@@ -111,8 +111,8 @@ RECIPE_LONG: Tree = {
 """What `cpu-long` changes after that."""
 
 RECIPE_FOOTAGE: dict[str, Any] = {
-    "train.steps": 1000,
-    "train.max_history": 340,
+    "train.steps": 1400,
+    "train.max_history": 200,
     "train.recolour": True,
     "train.own_history": 0.5,
     "train.drift": 0.3,

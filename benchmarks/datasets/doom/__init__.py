@@ -16,7 +16,13 @@ LEVELS = {
     VALIDATION: (*range(25, 29),),
     MEMORY_TEST: (*range(19, 25), *range(29, 33)),
 }
-_SMALL = {"world.train_clips": 180, "world.test_clips": 32, "world.context": 160, "world.future": 360}
+_SMALL = {
+    "world.train_clips": 180,
+    "world.test_clips": 32,
+    "world.context": 160,
+    "world.future": 360,
+    "train.max_history": 340,
+}
 
 
 @attrs.frozen
@@ -40,8 +46,8 @@ class Doom(Dataset):
     has_actions = True
     defaults = MappingProxyType(
         {
-            "cpu": _SMALL | RECIPE_FOOTAGE,
-            "cpu-long": _SMALL | {"world.train_clips": 450, "world.test_clips": 64} | RECIPE_FOOTAGE_LONG,
+            "cpu": RECIPE_FOOTAGE | _SMALL | {"train.steps": 1000},
+            "cpu-long": RECIPE_FOOTAGE_LONG | _SMALL | {"world.train_clips": 450, "world.test_clips": 64},
         }
     )
 
