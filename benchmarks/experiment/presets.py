@@ -135,7 +135,7 @@ FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}
 def changed(tree: Tree, changes: Tree) -> Tree:
     """A preset with `changes` key by key, within each component too."""
     merged = {section: tree.get(section, {}) | changes.get(section, {}) for section in tree | changes}
-    for component, settings in changes["components"].items():
+    for component, settings in changes.get("components", {}).items():
         merged["components"][component] = tree["components"].get(component, {}) | settings
     return merged
 
