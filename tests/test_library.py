@@ -39,6 +39,29 @@ def test_a_data_sets_default_for_one_memory_is_that_memorys_alone_and_gives_way_
     assert radii == {"worldplay": 5, "context-as-memory": 8, "worldplay [radius=6.0]": 6}
 
 
+def plan_with_defaults(given):
+    class Own(RoomWorld):
+        defaults = MappingProxyType(given)
+
+    return make_plan(Request.of({"memory": "worldplay", "data": Own, "settings": TINY}))
+
+
+def test_a_data_sets_default_finds_its_memory_in_any_case(capsys):
+    plan = plan_with_defaults({"*": {"memory worldplay.radius": 4.0}, "cpu": {"memory WorldPlay.radius": 5.0}})
+    assert plan.rows[0].memory.config["radius"] == 5
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_data_sets_default_for_an_unknown_memory_gives_a_warning(capsys):
+    plan_with_defaults({"cpu": {"memory worldpaly.radius": 5.0}})
+    assert "unknown memory 'worldpaly' are unused. Did you mean 'worldplay'?" in capsys.readouterr().err
+
+
+def test_a_data_sets_defaults_for_an_unknown_preset_are_refused():
+    with pytest.raises(MemopsError, match=r"'cpu_long', which is no preset\. Did you mean 'cpu-long'"):
+        plan_with_defaults({"cpu_long": {"train.recolour": True}})
+
+
 def test_python_gives_the_commands_scores_as_a_table_and_leaves_torch_as_it_was(tmp_path, capsys):
     state = torch.get_rng_state()
     found = harness.run(

@@ -20,7 +20,7 @@ from .digests import weights_digest
 from .faults import Faults
 from .presets import ABLATIONS, DEFAULT_MEMORY
 from .request import Request
-from .resolver import open_dataset, resolve
+from .resolver import open_dataset, resolve, warn_of_unused_defaults
 from .rows import Row
 from .spec import Spec
 from .splits import Splits
@@ -122,6 +122,7 @@ def make_plan(request: Request, outsider: Row | None = None) -> Plan:
         if request.swapped and len(data.tests[MEMORY_TEST]) < 2:
             raise MemopsError("--swapped needs at least two test clips")
     faults.check()
+    warn_of_unused_defaults(spec)
 
     identity = {"command": "run", **spec.shared(), "data_hashes": data.hashes()}
     identity["checkpoint"] = checkpoint and weights_digest(checkpoint.folder)

@@ -25,7 +25,7 @@ from .plan import load_plugins
 from .presets import ABLATIONS, Tree
 from .progress import track
 from .request import Request, as_tree
-from .resolver import open_dataset, resolve
+from .resolver import RECALL, open_dataset, resolve, warn_of_unused_defaults
 from .rows import Row
 from .spec import Spec
 
@@ -68,7 +68,7 @@ def _resolved(request: Request) -> tuple[Spec, Dataset]:
         if not key.startswith(_IN_USE):
             raise MemopsError(f"recall has no use for '{key}'. It takes {', '.join(_IN_USE).replace('.,', '.*,')}.")
     data = request.data or asked.get("data", {}).get("name") or DEFAULT_DATA
-    own = open_dataset(data, asked, request.perspective)[1].defaults.get("recall", {})
+    own = open_dataset(data, asked, request.perspective)[1].defaults.get(RECALL, {})
     changes: Tree = as_tree((_DEFAULTS | dict(own)).items())
     for section, values in asked.items():
         changes[section] = changes.get(section, {}) | values
@@ -155,6 +155,7 @@ def recall(request: Request) -> Results:
     spec, dataset = _resolved(request)
     asked = request.memory or [*list_operators(), *ABLATIONS["pruning"]]
     planned, lost = rows.plan(asked, request.seed, spec, trained=None)
+    warn_of_unused_defaults(spec)
     if not planned and not lost:
         raise MemopsError("recall has no controls. Name a memory.")
     clips = splits.read_split(dataset, VALIDATION if spec.world.validation else MEMORY_TEST, spec)

@@ -20,6 +20,7 @@ from ..datasets.base import Dataset
 from ..datasets.folder import Folder
 from .faults import Faults
 from .presets import FOOTAGE, PRESETS, Tree, changed, preset_tree
+from .progress import say
 from .request import as_tree, name_and_settings
 from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
 
@@ -30,6 +31,9 @@ FOLDER = "folder"
 _METRIC_ALIASES = {"rpe_trans": "rpe", "rpe_rot": "rpe"}
 _ONE_MEMORY = "memory "
 """How a section begins in which a data set has defaults for one memory, as in "memory gim.keep"."""
+_EVERY_PRESET = "*"
+RECALL = "recall"
+"""What a data set's defaults may be for, beside a preset."""
 _BUILT_WITH_THE_MODEL = ("backbone", "codec", "objective")
 
 
@@ -102,9 +106,28 @@ def _dataset_layer(dataset: Dataset, preset: str, recipe: str) -> Tree:
         return (
             {"train": dict(FOOTAGE)} if isinstance(dataset, Folder) and PRESETS[preset] is not PRESETS["paper"] else {}
         )
-    layer = as_tree([*dataset.defaults.get("*", {}).items(), *dataset.defaults.get(preset, {}).items()])
+    known = [_EVERY_PRESET, *PRESETS, RECALL]
+    for name in dataset.defaults:
+        if name not in known:
+            raise MemopsError(f"the data set has defaults for '{name}', which is no preset. {suggest(name, known)}")
+    pairs = [*dataset.defaults.get(_EVERY_PRESET, {}).items(), *dataset.defaults.get(preset, {}).items()]
+    layer = as_tree((_with_registered_name(key), value) for key, value in pairs)
     _check_keys({section: values for section, values in layer.items() if not section.startswith(_ONE_MEMORY)})
     return layer
+
+
+def _with_registered_name(key: str) -> str:
+    section, dot, setting = key.partition(".")
+    return section.lower() + dot + setting if section.startswith(_ONE_MEMORY) else key
+
+
+def warn_of_unused_defaults(spec: Spec) -> None:
+    """It is no error, since a data set may have defaults for a plugin that is not installed."""
+    known = registry().entries[KINDS["memory"]]
+    for section in spec.memory_defaults:
+        name = section.removeprefix(_ONE_MEMORY)
+        if name not in known:
+            say(f"warning: the data set's defaults for the unknown memory '{name}' are unused. {suggest(name, known)}")
 
 
 def _with_checkpoint(tree: Tree, trained: ModelConfig) -> Tree:
