@@ -32,9 +32,10 @@ def encode(path, frames, matrix=None):
     """Frames as another program would store them: with a colour matrix's tag, or with none."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=24, options={"crf": "0", "preset": "veryfast"})
-        stream.height, stream.width, stream.pix_fmt = frames[0].height, frames[0].width, "yuv444p"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = frames[0].height, frames[0].width, "yuv444p"
         if matrix:
-            stream.codec_context.colorspace = matrix
+            encoder.colorspace = matrix
         for frame in frames:
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
@@ -45,6 +46,15 @@ def encode(path, frames, matrix=None):
 def test_lossless_video_gives_back_every_value(size, tmp_path):
     video.write(tmp_path / "a.mp4", noise(2, size), 24, lossless=True)
     assert torch.equal(torch.stack(list(video.read(tmp_path / "a.mp4"))), noise(2, size))
+
+
+def test_a_video_whose_metadata_is_not_utf8_is_read(tmp_path):
+    path = tmp_path / "a.mp4"
+    video.write(path, noise(2), 24, lossless=True)
+    stored = path.read_bytes()
+    assert b"VideoHandler" in stored
+    path.write_bytes(stored.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert torch.equal(torch.stack(list(video.read(path))), noise(2))
 
 
 def test_the_colour_tag_leaves_small_frames_as_they_were(tmp_path):

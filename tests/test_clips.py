@@ -37,7 +37,7 @@ def test_every_frame_in_order_and_upright(kind, tmp_path):
     write_clip(tmp_path, numbered(13), 5)
     with av.open(tmp_path / "video.mp4", "w", format="webm" if kind == "webm" else "mp4") as container:
         stream = container.add_stream("libvpx-vp9" if kind == "webm" else "libx264", rate=24)
-        stream.height, stream.width = (48, 32) if kind == "rotated" else (32, 48)
+        stream.codec_context.height, stream.codec_context.width = (48, 32) if kind == "rotated" else (32, 48)
         if kind == "rotated":
             stream.set_display_rotation(-90)  # as a phone held upright writes it
         for i, pixels in enumerate(frames):

@@ -42,9 +42,10 @@ def check(clip, kept=slice(None), tolerance=1e-6):
 def film(path, frames=FRAMES, codec="libx264rgb", layout="rgb24", stamps=None, **tags):
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=24, options={"crf": "0"} if "264" in codec else {})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], layout
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], layout
         for name, value in tags.items():
-            setattr(stream.codec_context, name, value)
+            setattr(encoder, name, value)
         for number, values in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(values, format="rgba" if values.shape[2] == 4 else "rgb24")
             frame.pts, frame.time_base = number if stamps is None else stamps[number], Fraction(1, 24)

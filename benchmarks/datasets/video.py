@@ -13,6 +13,7 @@ import attrs
 import av
 import numpy as np
 import torch
+from packaging.version import Version
 from PIL import Image
 from torch import Tensor
 
@@ -35,6 +36,8 @@ _OTHER_MATRICES = (1, 4, 7, 9)  # BT.709, FCC, SMPTE 240M and BT.2020
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 # FFmpeg chooses a demuxer by content, and some of them (playlists) open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,ogg,flv,gif", "protocol_whitelist": "file"}
+# Before version 19, PyAV refuses a video whose title is not UTF-8 unless told not to. Later ones have no switch.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if Version(av.__version__).major < 19 else {}
 
 
 @attrs.frozen
@@ -64,11 +67,11 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
     if size > MAX_BYTES:
         raise MemopsError(f"{path}: is over the limit of {MAX_BYTES >> 30} GB")
     try:
-        with av.open(str(path.absolute()), container_options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(str(path.absolute()), container_options=_OPTIONS, **_ANY_METADATA) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise MemopsError(f"{path}: has no video stream that can be decoded")
             stream = container.streams.video[0]
-            check_size(path, stream.height, stream.width)
+            check_size(path, stream.codec_context.height, stream.codec_context.width)
             if stream.frames > MAX_FRAMES:
                 raise MemopsError(f"{path}: {stream.frames} frames is over the limit of {MAX_FRAMES}")
             yield container, stream
@@ -147,8 +150,9 @@ def read(path: Path, start: int = 0, stop: int | None = None, background: Colour
     """Frames `start` to `stop`, all of which must be there, and of one size."""
     count, first_size = 0, None
     with _open(path) as (container, stream):
-        if stream.height * stream.width > _THREADED_PIXELS:
-            stream.thread_type = "AUTO"
+        decoder = stream.codec_context
+        if decoder.height * decoder.width > _THREADED_PIXELS:
+            decoder.thread_type = "AUTO"
         for count, frame in enumerate(islice(container.decode(stream), stop), 1):
             size = f"{frame.width}×{frame.height}"
             first_size = first_size or size
@@ -189,12 +193,13 @@ def _add_stream(container: Any, size: Size, fps: Fraction, preview: bool, lossle
         codec, loss = "libx264", 24 if preview else 12
         layout = "yuv444p" if height % 2 or width % 2 else "yuv420p"
     stream = container.add_stream(codec, rate=fps, options={"crf": str(loss), "preset": "veryfast"})
-    stream.height, stream.width, stream.pix_fmt = height, width, layout
-    stream.thread_count = 1 if small else 4  # x264's output depends on it, so not on the machine's cores
+    encoder = stream.codec_context
+    encoder.height, encoder.width, encoder.pix_fmt = height, width, layout
+    encoder.thread_count = 1 if small else 4  # x264's output depends on it, so not on the machine's cores
     if not lossless:
         # PyAV converts with this matrix. Without the tag, players take large frames for BT.709, and shift the colours.
-        stream.codec_context.colorspace = _BT601
-        stream.codec_context.color_range = _LIMITED_RANGE
+        encoder.colorspace = _BT601
+        encoder.color_range = _LIMITED_RANGE
     return stream
 
 
