@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from memops import MemopsError
+from memops import MemopsError, list_operators
 from memops.config import Choice, structure, unstructure
 from memops.errors import suggest
 from memops.model import ModelConfig
@@ -123,7 +123,7 @@ def _with_registered_name(key: str) -> str:
 
 def warn_of_unused_defaults(spec: Spec) -> None:
     """It is no error, since a data set may have defaults for a plugin that is not installed."""
-    known = registry().entries[KINDS["memory"]]
+    known = list_operators()
     for section in spec.memory_defaults:
         name = section.removeprefix(_ONE_MEMORY)
         if name not in known:
