@@ -132,9 +132,14 @@ FOOTAGE: dict[str, Any] = {"recolour": True, "drift": 0.6}
 """What version 0.1.0's `cpu` presets changed in `train` for footage."""
 
 
+def overlaid(under: Tree, over: Tree) -> Tree:
+    """New sections with the keys of both, in which `over` wins."""
+    return {section: under.get(section, {}) | over.get(section, {}) for section in under | over}
+
+
 def changed(tree: Tree, changes: Tree) -> Tree:
     """A preset with `changes` key by key, within each component too."""
-    merged = {section: tree.get(section, {}) | changes.get(section, {}) for section in tree | changes}
+    merged = overlaid(tree, changes)
     for component, settings in changes.get("components", {}).items():
         merged["components"][component] = tree["components"].get(component, {}) | settings
     return merged

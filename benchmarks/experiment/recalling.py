@@ -22,7 +22,7 @@ from ..report import publish, results
 from ..report.results import Absence, Results
 from . import protocol, provenance, rows, splits, workspace
 from .plan import load_plugins
-from .presets import ABLATIONS, Tree
+from .presets import ABLATIONS, overlaid
 from .progress import track
 from .request import Request, as_tree
 from .resolver import RECALL, open_dataset, resolve, warn_of_unused_defaults
@@ -69,9 +69,8 @@ def _resolved(request: Request) -> tuple[Spec, Dataset]:
             raise MemopsError(f"recall has no use for '{key}'. It takes {', '.join(_IN_USE).replace('.,', '.*,')}.")
     data = request.data or asked.get("data", {}).get("name") or DEFAULT_DATA
     own = open_dataset(data, asked, request.perspective)[1].defaults.get(RECALL, {})
-    changes: Tree = as_tree((_DEFAULTS | dict(own)).items())
-    for section, values in asked.items():
-        changes[section] = changes.get(section, {}) | values
+    defaults = as_tree((_DEFAULTS | dict(own)).items())
+    changes = overlaid(defaults, asked)
     changes.get("data", {}).pop("name", None)
     opened = open_dataset(data, changes, request.perspective)
     return resolve(_PRESET, changes, data=opened, perspective=request.perspective), opened[1]

@@ -19,7 +19,7 @@ from ..datasets import layout
 from ..datasets.base import Dataset
 from ..datasets.folder import Folder
 from .faults import Faults
-from .presets import FOOTAGE, PRESETS, Tree, changed, preset_tree
+from .presets import FOOTAGE, PRESETS, Tree, changed, overlaid, preset_tree
 from .progress import say
 from .request import as_tree, name_and_settings
 from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
@@ -139,10 +139,6 @@ def _with_checkpoint(tree: Tree, trained: ModelConfig) -> Tree:
     return tree | {"train": tree.get("train", {}) | {"steps": 0}}
 
 
-def _overlaid(under: Tree, over: Tree) -> Tree:
-    return {section: under.get(section, {}) | over.get(section, {}) for section in under | over}
-
-
 def _metrics(preset: Tree, asked: list[Any]) -> tuple[Choice, ...]:
     chosen: dict[str, Choice] = {}
     for given in asked:
@@ -192,8 +188,8 @@ def resolve(
     _check_keys(changes)
     dataset_choice, dataset = data or open_dataset(None, changes, perspective)
     base = preset_tree(preset, released=recipe == FIRST_RECIPE)
-    tree = _overlaid(base, _dataset_layer(dataset, preset, recipe))
-    merged = _overlaid(tree if trained is None else _with_checkpoint(tree, trained), changes)
+    tree = overlaid(base, _dataset_layer(dataset, preset, recipe))
+    merged = overlaid(tree if trained is None else _with_checkpoint(tree, trained), changes)
 
     faults = Faults()
     choices = _components(base, merged, faults)
