@@ -12,8 +12,8 @@ from typing import Any
 import attrs
 
 import memops
-from benchmarks.experiment import spec
-from benchmarks.experiment.presets import PRESETS, preset_tree
+from benchmarks.planning import spec
+from benchmarks.planning.presets import PRESETS, preset_tree
 from memops import geometry
 from memops.config import unstructure
 from memops.model import ModelConfig

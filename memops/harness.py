@@ -5,12 +5,12 @@ from typing import Any
 from . import siblings
 
 _MODULES = {
-    "run": "benchmarks.experiment.api",
-    "train": "benchmarks.experiment.api",
-    "evaluate": "benchmarks.experiment.api",
-    "generate": "benchmarks.experiment.api",
-    "load_clips": "benchmarks.experiment.api",
-    "load_results": "benchmarks.experiment.api",
+    "run": "benchmarks.commands.api",
+    "train": "benchmarks.commands.api",
+    "evaluate": "benchmarks.commands.api",
+    "generate": "benchmarks.commands.api",
+    "load_clips": "benchmarks.commands.api",
+    "load_results": "benchmarks.commands.api",
     "Clip": "benchmarks.datasets.clip",
     "Dataset": "benchmarks.datasets.base",
     "Metric": "benchmarks.evaluation.metrics.base",

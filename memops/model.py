@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from . import hub, release, seeds
+from .backbone_guard import Loan
 from .calls import check_losses, check_target, check_tokens
 from .config import Choice, between, structure, unstructure
 from .errors import MemopsError
 from .flow import Sampler
 from .interfaces import Backbone, Codec, MemoryOperator
-from .lending import Loan
 from .memory import patch_grid
 from .registry import configure, create, registry
 from .storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json

@@ -10,11 +10,11 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from . import seeds
+from .backbone_guard import Loan
 from .calls import check_losses, check_tokens
 from .config import structure
 from .errors import MemopsError, one_line
 from .interfaces import Evidence, MemoryOperator
-from .lending import Loan
 from .patch_embed import PatchEmbed
 from .registry import create_objective, registry
 from .state import flatten, unflatten

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.datasets import unreal, video
-from benchmarks.datasets.clip import file_digest
 from benchmarks.datasets.records import write_records
-from benchmarks.experiment.resolver import resolve
 from benchmarks.mind import cli
+from benchmarks.planning.resolver import resolve
+from benchmarks.provenance.fingerprints import file_digest
 from benchmarks.speed.workloads import walk
 from memops import Cameras, Frames, WorldModel
 from memops.config import Choice

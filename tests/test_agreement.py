@@ -13,8 +13,8 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.datasets import video
 from benchmarks.datasets.clip import Clip, VideoFile
-from benchmarks.datasets.importers.agreement import doubts
 from benchmarks.datasets.records import load_clip
+from benchmarks.importing.agreement import doubts
 from memops import Cameras
 
 C2W = stroll(16)

@@ -13,7 +13,7 @@ from backbones import wan_block
 from backbones.wan import Wan
 from backbones.wan_conditions import WanConfig
 from backbones.wan_vae import WanVae, WanVaeConfig
-from benchmarks.experiment.resolver import resolve
+from benchmarks.planning.resolver import resolve
 from benchmarks.speed.workloads import Size, Workload
 from memops import Cameras, Chunk, MemopsError, Rollout, Tokens, WorldModel, attention, prune
 from memops.config import Choice

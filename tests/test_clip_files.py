@@ -12,9 +12,9 @@ from helpers import numbered, write_clip
 from PIL import Image
 
 from benchmarks.datasets import records, video
-from benchmarks.datasets.clip import file_digest
 from benchmarks.datasets.predictions import open_prediction
 from benchmarks.datasets.records import load_clip
+from benchmarks.provenance.fingerprints import file_digest
 from memops import MemopsError
 
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 from helpers import ENV, QUICK, ROOT, TINY, mind, outcome, rows, sets, weights
 
-from benchmarks.experiment import free_memory, team
-from benchmarks.experiment.experiment import Experiment
-from benchmarks.experiment.plan import make_plan
-from benchmarks.experiment.request import Request
+from benchmarks.experiment import free_memory, workers
+from benchmarks.experiment.run_state import Experiment
+from benchmarks.planning.plan import make_plan
+from benchmarks.planning.request import Request
 from benchmarks.training import loop
-from benchmarks.training.cluster import Cluster
+from benchmarks.training.processes import Cluster
 from memops.storage import read_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun's CPU back end is tested on Linux")
@@ -107,7 +107,7 @@ def test_rollouts_are_the_same_on_two_processes(alone, tmp_path):
 
 def test_rows_side_by_side_equal_rows_in_turn(tmp_path, monkeypatch):
     """The parent waits until the worker has taken a row of its own."""
-    words, take = [*WORDS, "--memory", "gim,recent"], team._run_free_groups
+    words, take = [*WORDS, "--memory", "gim,recent"], workers._run_free_groups
 
     def after_the_worker(experiment, claims):
         while not (claims / "group 1").exists():
@@ -115,7 +115,7 @@ def test_rows_side_by_side_equal_rows_in_turn(tmp_path, monkeypatch):
         take(experiment, claims)
 
     assert mind(*words, "--out", tmp_path / "in turn") == 0
-    monkeypatch.setattr(team, "_run_free_groups", after_the_worker)
+    monkeypatch.setattr(workers, "_run_free_groups", after_the_worker)
     assert mind(*words, "--jobs", 2, "--out", tmp_path / "side by side") == 0
     assert outcome(tmp_path / "side by side") == outcome(tmp_path / "in turn")
 
@@ -128,8 +128,8 @@ def test_by_default_there_is_a_process_for_each_core_that_has_memory_and_a_row(
 ):
     plan = make_plan(Request(out=tmp_path, settings=TINY))
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    monkeypatch.setattr(team, "free_bytes", lambda: gigabytes * 10**9)
-    assert team.default_size(Experiment(plan, Cluster("cpu")), plan.rows * rows) == size
+    monkeypatch.setattr(workers, "free_bytes", lambda: gigabytes * 10**9)
+    assert workers.default_size(Experiment(plan, Cluster("cpu")), plan.rows * rows) == size
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_worker_saves_when_stopped_even_where_terminate_kills_as_on_windows(tm
             time.sleep(0.05)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(team.jobs, "run_group", interrupted)
+    monkeypatch.setattr(workers.row_runner, "run_group", interrupted)
     monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
     words = ["--plugin", plugin, "--memory", "recent,telling", *QUICK, "--steps", 10**5, *sets(train__save_every=600)]
     assert mind(*words, "--jobs", 2, "--out", tmp_path / "out") == 130

@@ -12,9 +12,9 @@ from helpers import DATA, QUICK, ROOT, mind, numbered, shared, walk
 import memops
 from benchmarks.datasets import video
 from benchmarks.datasets.records import read_records
-from benchmarks.experiment.request import Request
-from benchmarks.experiment.resolver import open_dataset, resolve
 from benchmarks.mind import cli
+from benchmarks.planning.request import Request
+from benchmarks.planning.resolver import open_dataset, resolve
 from docs import make_reference
 from memops.registry import registry
 

@@ -8,12 +8,12 @@ import torch
 from helpers import ROOT, errors, mind, numbered, small_model, write_clip
 from PIL import Image
 
+from benchmarks.commands.camera_path import Journey, as_clip
 from benchmarks.datasets import steering, video
 from benchmarks.datasets.base import WorldConfig
 from benchmarks.datasets.clip import Clip
 from benchmarks.datasets.worlds.clips import make_clip
-from benchmarks.experiment.journey import Journey, as_clip
-from benchmarks.experiment.resolver import resolve
+from benchmarks.planning.resolver import resolve
 from memops import Cameras, MemopsError, Rollout, harness
 
 

@@ -12,7 +12,7 @@ from helpers import QUICK, SHORT, errors, mind, results, rows, sets
 
 import memops
 from benchmarks.datasets import video
-from benchmarks.experiment.request import assignment
+from benchmarks.planning.request import assignment
 from memops.learner import Learner
 from memops.state import flatten
 

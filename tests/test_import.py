@@ -15,10 +15,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.datasets import video
-from benchmarks.datasets.importers import agreement
-from benchmarks.datasets.importers.poses import FORMATS, PoseOptions, read_poses
-from benchmarks.datasets.importers.trajectory import AXES
+from benchmarks.datasets.formats.poses import FORMATS, PoseOptions, read_poses
+from benchmarks.datasets.formats.trajectory import AXES
 from benchmarks.datasets.records import load_clip
+from benchmarks.importing import agreement
 from memops import MemopsError
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -14,8 +14,9 @@ from helpers import errors, mind, rows
 from PIL import ExifTags, Image
 
 from benchmarks.datasets import video
-from benchmarks.datasets.importers import agreement, order
+from benchmarks.datasets.formats import order
 from benchmarks.datasets.records import load_clip
+from benchmarks.importing import agreement
 
 C2W = stroll(12)
 FRAMES, DEPTH = render(C2W)

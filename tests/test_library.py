@@ -14,10 +14,10 @@ from test_staleness import trainings  # noqa: F401
 
 import memops
 from benchmarks.datasets.worlds.clips import RoomWorld
-from benchmarks.experiment import presets
-from benchmarks.experiment.plan import make_plan
-from benchmarks.experiment.request import Request
 from benchmarks.mind import cli
+from benchmarks.planning import presets
+from benchmarks.planning.plan import make_plan
+from benchmarks.planning.request import Request
 from memops import MemopsError, harness
 
 SMALL = {"metrics": "psnr", "settings": TINY}
@@ -245,7 +245,7 @@ def test_training_shows_its_losses_and_validation_and_changes_no_weight(tmp_path
 
 @pytest.mark.parametrize("settings", [{}, {"world.validation": True}, {"data.hold_out": 1}])
 def test_monitored_clips_are_neither_trained_nor_tested_on(settings):
-    from benchmarks.experiment.plan import make_plan
+    from benchmarks.planning.plan import make_plan
 
     splits = make_plan(Request(memory="recent", settings=TINY | {"monitor.clips": 2} | settings)).splits
     assert splits.monitored and not {clip.digest for clip in splits.monitored} & {clip.digest for clip in splits.clips}

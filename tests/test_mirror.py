@@ -11,10 +11,10 @@ from PIL import Image
 
 from benchmarks.datasets import video
 from benchmarks.datasets.records import write_records
-from benchmarks.experiment import splits
-from benchmarks.experiment.plan import resolved
-from benchmarks.experiment.request import Request
-from benchmarks.experiment.resolver import FIRST_RECIPE
+from benchmarks.planning import splits
+from benchmarks.planning.plan import resolved
+from benchmarks.planning.request import Request
+from benchmarks.planning.resolver import FIRST_RECIPE
 from benchmarks.report import tables
 from memops import harness
 

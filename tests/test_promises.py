@@ -14,8 +14,8 @@ from helpers import DATA, errors, mind, results
 from safetensors.torch import load_file
 
 import memops
-from benchmarks.experiment import spec
 from benchmarks.mind import cli
+from benchmarks.planning import spec
 from memops import Cameras, MemopsError, Rollout, WorldModel, geometry
 from memops.registry import registry
 

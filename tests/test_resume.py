@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, results, rows, sets, small_model
 
-from benchmarks.experiment import workspace
+from benchmarks.planning import workspace
 from memops import MemopsError, Rollout, WorldModel
 from memops.learner import Learner
 from memops.storage import read_tensors

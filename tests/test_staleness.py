@@ -10,7 +10,7 @@ import torch
 from helpers import DATA, ENV, QUICK, ROOT, TINY, errors, mind, outcome, results, rows, sets
 
 import memops
-from benchmarks.experiment.digests import Code
+from benchmarks.provenance.digests import Code
 from benchmarks.training import loop
 from memops import harness
 
@@ -234,7 +234,7 @@ def test_two_classes_from_one_function_are_told_apart(tmp_path):
 def test_a_weights_file_that_a_setting_names_counts(tmp_path):
     import attrs
 
-    from benchmarks.experiment.provenance import describe
+    from benchmarks.provenance.parts import describe
     from memops.config import Choice
     from memops.registry import registry
 

@@ -7,11 +7,11 @@ import torch
 from helpers import numbered, turning
 
 from benchmarks.datasets.clip import Clip
-from benchmarks.evaluation import controls, summary
+from benchmarks.evaluation import controls
 from benchmarks.evaluation.metrics.base import Column, Motion
 from benchmarks.evaluation.metrics.motion import RelativePoseError
 from benchmarks.evaluation.scores import ClipScores
-from benchmarks.report import charts, formats, overview, tables
+from benchmarks.report import charts, formats, overview, summary, tables
 from benchmarks.report.grouping import sections
 from benchmarks.report.results import Results, Row
 from benchmarks.report.verdict import verdict

@@ -4,9 +4,9 @@ import footage
 import numpy as np
 import pytest
 
-from benchmarks.datasets.importers.lenses import read_intrinsics
-from benchmarks.datasets.importers.one_clip import read_actions
-from benchmarks.datasets.importers.poses import PoseOptions, read_poses
+from benchmarks.datasets.formats.lenses import read_intrinsics
+from benchmarks.datasets.formats.poses import PoseOptions, read_poses
+from benchmarks.importing.one_clip import read_actions
 from memops import MemopsError
 
 C2W = footage.stroll(3)

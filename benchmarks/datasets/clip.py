@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -16,20 +15,8 @@ from torch import Tensor
 from memops import Cameras, Frames, MemopsError
 from memops.interfaces import Size
 
+from ..provenance.fingerprints import file_digest, fingerprint
 from . import video
-
-
-def fingerprint(*parts: Any) -> str:
-    """A short hash of JSON values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()[:24]
 
 
 def latent_count(frames: int, stride: int) -> int:

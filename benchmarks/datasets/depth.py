@@ -17,7 +17,8 @@ from memops import MemopsError
 from memops.errors import one_line
 from memops.storage import atomic
 
-from .clip import VideoFile, file_digest, fingerprint
+from ..provenance.fingerprints import file_digest, fingerprint
+from .clip import VideoFile
 
 FILE = "depth.npy"
 _STORED = np.dtype("<f2")

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from memops import MemopsError
 
-from ..experiment.faults import Faults
-from ..experiment.presets import RECIPE_FOOTAGE, RECIPE_FOOTAGE_LONG
-from ..experiment.progress import track
-from . import layout, mind_mirror
+from ..support.faults import Faults
+from ..support.progress import track
+from . import layout, mind_mirror, presets
 from .base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from .clip import Clip
 from .records import load_clip
@@ -36,7 +35,7 @@ class Folder(Dataset):
             self.label, self.defaults = RoomWorld.label, RoomWorld.defaults
         else:
             self.label = layout.side(root, perspective).absolute().parent.name
-            self.defaults = {"cpu": RECIPE_FOOTAGE, "cpu-long": RECIPE_FOOTAGE_LONG}
+            self.defaults = presets.FOOTAGE
 
     def _mirror_folder(self, perspective: str) -> Path:
         return layout.side(self.root, perspective) / layout.split_path(MIRROR_TEST)

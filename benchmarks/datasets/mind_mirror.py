@@ -7,12 +7,12 @@ from memops import Cameras, MemopsError
 from memops.interfaces import Size
 from memops.storage import read_json
 
-from ..experiment.faults import Faults
-from ..experiment.progress import say
+from ..support.faults import Faults
+from ..support.progress import say
 from . import layout, records
 from .clip import Clip
 from .context_only import ContextOnly
-from .importers import images
+from .formats import images
 
 _FPS = Fraction(24)
 _ASTRAY = 0.25

@@ -6,7 +6,7 @@ from memops import MemopsError
 
 from . import layout, video
 from .clip import Footage, VideoFile
-from .importers import images
+from .formats import images
 
 
 def open_prediction(path: Path) -> Footage:

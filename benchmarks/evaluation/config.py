@@ -5,7 +5,7 @@ from typing import Literal
 import attrs
 
 from memops import MemopsError
-from memops.config import between
+from memops.config import Choice, between
 
 Fit = Literal["cover", "stretch"]
 MIND_DINO = "facebook/dinov3-vitb16-pretrain-lvd1689m"
@@ -42,3 +42,13 @@ class ScoreConfig:
     def frames(self, future: int) -> int:
         """How many of a clip's `future` frames are generated and scored."""
         return min(future, self.horizon or future)
+
+
+@attrs.frozen
+class Scoring:
+    """All that a scorer is told: the `score` settings, and its metrics and estimators with their own."""
+
+    config: ScoreConfig
+    metrics: tuple[Choice, ...]
+    estimator: Choice
+    depth_estimator: Choice

@@ -16,8 +16,9 @@ from memops.errors import one_line
 from memops.isolation import isolated
 
 from ..datasets import video
-from ..datasets.clip import Clip, fingerprint
-from ..experiment.provenance import Part
+from ..datasets.clip import Clip
+from ..provenance.fingerprints import fingerprint
+from ..provenance.parts import Part
 from ..training.arrays import Array
 from .config import ScoreConfig
 from .controls import context_mean

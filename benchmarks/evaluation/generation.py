@@ -15,7 +15,7 @@ from memops.storage import read_tensors, write_tensors
 
 from ..datasets import video
 from ..datasets.clip import Clip, latent_count
-from ..experiment.damage import read_or_discard
+from ..support.damaged_files import read_or_discard
 
 
 @attrs.frozen

@@ -14,7 +14,7 @@ from memops.registry import create
 
 from ..datasets import video
 from ..datasets.clip import Clip
-from ..experiment.provenance import Part, describe
+from ..provenance.parts import Part, describe
 from .config import ScoreConfig
 from .metrics.base import STILL, Motion, MotionMetric, MotionScores
 from .score_cache import Measurements

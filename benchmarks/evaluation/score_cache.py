@@ -6,8 +6,8 @@ from typing import Any
 
 from memops.storage import read_json, write_json
 
-from ..datasets.clip import fingerprint
-from ..experiment.damage import read_or_discard
+from ..provenance.fingerprints import fingerprint
+from ..support.damaged_files import read_or_discard
 
 
 class Measurements:

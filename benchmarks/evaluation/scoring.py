@@ -14,11 +14,11 @@ from memops.isolation import isolated
 from memops.registry import create
 
 from ..datasets import video, visibility
-from ..datasets.clip import Clip, Footage, fingerprint
-from ..experiment.progress import say
-from ..experiment.provenance import Part, describe, describe_code
-from ..experiment.spec import Spec
-from .config import NotDownloaded
+from ..datasets.clip import Clip, Footage
+from ..provenance.fingerprints import fingerprint
+from ..provenance.parts import Part, describe, describe_code
+from ..support.progress import say
+from .config import NotDownloaded, Scoring
 from .frame_scores import FrameScorer, Loaded, measured
 from .metrics.base import STILL, Column, Compared, Metric, MotionMetric
 from .motion_scores import MotionScorer
@@ -43,14 +43,15 @@ def is_still(frames: Iterable[Tensor]) -> bool:
 class Scorer:
     """`data_source` is the digest of the code that makes the true pixels."""
 
-    def __init__(self, spec: Spec, cache: Path, device: torch.device, data_source: str | None) -> None:
-        self.config, self.folder, self.device, self.data_source = spec.score, cache / "scores", device, data_source
+    def __init__(self, settings: Scoring, cache: Path, device: torch.device, data_source: str | None) -> None:
+        self.config, self.folder = settings.config, cache / "scores"
+        self.device, self.data_source = device, data_source
         self.columns: dict[str, Column] = {}
         self.parts: dict[str, Part] = {"scoring": describe_code("scoring", Scorer)}
         self._of_frames: list[Loaded] = []
         self._not_downloaded: set[str] = set()
         of_motion = []
-        for choice in spec.metrics:
+        for choice in settings.metrics:
             metric: Metric = create("metric", choice.name, choice.config)
             part = self.parts[f"metric {choice.name}"] = describe("metric", choice, metric.weights(self.config))
             columns = metric.columns(choice.name, self.config)
@@ -59,7 +60,7 @@ class Scorer:
                 of_motion.append((metric, part))
             else:
                 self._of_frames.append(Loaded(next(iter(columns)), metric, part))
-        estimators = {"estimator": spec.estimator, "depth_estimator": spec.depth_estimator}
+        estimators = {"estimator": settings.estimator, "depth_estimator": settings.depth_estimator}
         self.frames = FrameScorer(self.config, device, cache / "means", data_source)
         self.motion = MotionScorer(self.config, of_motion, estimators)
         self.parts |= self.motion.parts

@@ -1,1 +1,1 @@
-"""Settings, rows, provenance and the stages that take a row from clips to results."""
+"""Runs a plan: decides what is stale, and which process makes it."""

@@ -17,15 +17,15 @@ from memops.model import ModelConfig
 from memops.registry import create
 
 from ..datasets.clip import Clip, latent_count
-from ..datasets.importers import agreement
+from ..importing import agreement
+from ..planning import teacher_choice
+from ..support.faults import Faults
+from ..support.progress import bar, say
 from ..training import trackers
 from ..training.arrays import Array
 from ..training.loop import micro_batches
-from . import teaching
-from .experiment import Experiment
-from .faults import Faults
-from .progress import bar, say
 from .row_folder import RowFolder
+from .run_state import Experiment
 
 _CHECKED_CLIPS = 3
 _TIMED_FRAMES = 96
@@ -112,7 +112,7 @@ def _weights(experiment: Experiment, model: WorldModel, teacher: Teacher | None)
         experiment.texts(experiment.splits.clips, model.backbone.to(experiment.cluster.device))
     with faults.caught(), _only_bad_input():
         if teacher is not None and any(array.missing_bytes for array in _feature_arrays(experiment, teacher)):
-            teaching.try_out(teacher, experiment.train_clips[0])
+            teacher_choice.try_out(teacher, experiment.train_clips[0])
     faults.check()
 
 

@@ -11,9 +11,9 @@ from memops.config import unstructure
 
 from ..datasets.base import MEMORY_TEST
 from ..evaluation.scoring import Scorer
+from ..planning.spec import Spec
+from ..planning.splits import Splits
 from ..report.results import Results, Row
-from .spec import Spec
-from .splits import Splits
 
 _PACKAGES = ("memops", "torch", "diffusers", "transformers", "numpy", "av")
 

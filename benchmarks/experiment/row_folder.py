@@ -8,12 +8,12 @@ import attrs
 from memops.config import structure, unstructure
 from memops.storage import read_json, write_json
 
+from ..provenance.digests import weights_digest
+from ..provenance.parts import Provenance, changes
 from ..report import results
+from ..support.damaged_files import read_or_discard
+from ..support.progress import say
 from ..training.loop import Record
-from .damage import read_or_discard
-from .digests import weights_digest
-from .progress import say
-from .provenance import Provenance, changes
 
 ACCEPT_HINT = "If that is harmless, add --accept-changes."
 _SIGNS_OF_WORK = ("spec.json", "row.json", "checkpoint", "notes")

@@ -8,15 +8,15 @@ from memops import MemopsError
 
 from ..datasets.base import MEMORY_TEST, MIRROR_TEST
 from ..datasets.clip import Clip, Footage, first_frames
-from ..evaluation import generation, summary, views
+from ..evaluation import generation
 from ..evaluation.controls import CONTROLS
 from ..evaluation.scores import ClipScores
-from ..report import results
+from ..planning.rows import PlannedRow
+from ..report import results, summary, views
 from ..training.loop import Record
-from .experiment import Experiment
 from .row_folder import RowFolder
 from .row_rollouts import Notes, Videos
-from .rows import Row
+from .run_state import Experiment
 
 
 def score(experiment: Experiment, test: str, clip: Clip, predicted: Footage) -> ClipScores:
@@ -40,7 +40,7 @@ def _cost(notes: list[Notes], train_seconds: float) -> results.Cost:
     )
 
 
-def describe(experiment: Experiment, row: Row) -> results.Row:
+def describe(experiment: Experiment, row: PlannedRow) -> results.Row:
     """All but the scores."""
     entry = results.Row(name=row.label, perspective=experiment.splits.perspective, seed=row.seed, kind="control")
     entry.provenance = experiment.lineage.of(row)

@@ -16,15 +16,17 @@ from memops.storage import read_json, write_json
 
 from ..datasets import layout, video
 from ..datasets.base import MEMORY_TEST, MIRROR_TEST
-from ..datasets.clip import Clip, Footage, file_digest
-from ..evaluation import generation, views
+from ..datasets.clip import Clip, Footage
+from ..evaluation import generation
 from ..evaluation.controls import CONTROLS
 from ..evaluation.generation import ChunkNote
-from ..training.cluster import inference
-from .damage import discard, read_or_discard
-from .experiment import Experiment
+from ..planning.rows import PlannedRow
+from ..provenance.fingerprints import file_digest
+from ..report import views
+from ..support.damaged_files import discard, read_or_discard
+from ..training.acceleration import inference
 from .row_training import trained_model
-from .rows import Row
+from .run_state import Experiment
 
 
 @attrs.frozen
@@ -142,7 +144,7 @@ def _checked(frames: Iterable[object], count: int) -> Iterator[Tensor]:
 class Rollouts:
     """Makes the videos that a row lacks. Its model is loaded only if one is needed."""
 
-    def __init__(self, experiment: Experiment, row: Row) -> None:
+    def __init__(self, experiment: Experiment, row: PlannedRow) -> None:
         self.experiment, self.row = experiment, row
         self.videos = Videos(row.folder(experiment.out), experiment.splits.perspective)
         self.shown = views.shown(experiment.splits.tests[MEMORY_TEST])

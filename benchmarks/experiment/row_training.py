@@ -7,19 +7,19 @@ from memops.learner import Learner
 from memops.model import read_config
 from memops.registry import create, registry
 
+from ..planning.rows import PlannedRow, slug
+from ..provenance.parts import Provenance, changes
+from ..support.progress import bar, say
 from ..training import loop
 from ..training.samples import Encoded, Samples
 from ..training.trackers import tracking
-from .experiment import Experiment
-from .lineage import GENERATION
-from .monitoring import Monitor
-from .progress import bar, say
-from .provenance import Provenance, changes
 from .row_folder import RowFolder
-from .rows import Row, slug
+from .row_provenance import GENERATION
+from .run_state import Experiment
+from .validation import Monitor
 
 
-def _objectives(row: Row, width: int, teacher: Teacher | None) -> dict[str, Objective]:
+def _objectives(row: PlannedRow, width: int, teacher: Teacher | None) -> dict[str, Objective]:
     objectives = {}
     for choice in row.objectives:
         taught = teacher if registry().find("objective", choice.name).needs_teacher else None
@@ -31,7 +31,7 @@ def _objectives(row: Row, width: int, teacher: Teacher | None) -> dict[str, Obje
     return objectives
 
 
-def _prepare(experiment: Experiment, row: Row) -> tuple[Learner, Samples]:
+def _prepare(experiment: Experiment, row: PlannedRow) -> tuple[Learner, Samples]:
     spec, cluster, clips = experiment.spec, experiment.cluster, experiment.train_clips
     with cluster.together():
         model = experiment.model_to_train(row)
@@ -54,7 +54,7 @@ def _prepare(experiment: Experiment, row: Row) -> tuple[Learner, Samples]:
     return learner, Samples(encoded, spec.train, spec.model.chunk, experiment.codec.stride, row.seed)
 
 
-def _train(experiment: Experiment, row: Row, folder: RowFolder) -> tuple[WorldModel | None, loop.Record]:
+def _train(experiment: Experiment, row: PlannedRow, folder: RowFolder) -> tuple[WorldModel | None, loop.Record]:
     """Only the main process is sure to get the model."""
     spec, cluster = experiment.spec, experiment.cluster
     if not spec.train.steps:
@@ -85,7 +85,7 @@ def _for_training(provenance: Provenance) -> Provenance:
     return {role: part for role, part in provenance.items() if role != GENERATION}
 
 
-def _trained_alike(experiment: Experiment, row: Row, folder: RowFolder) -> RowFolder | None:
+def _trained_alike(experiment: Experiment, row: PlannedRow, folder: RowFolder) -> RowFolder | None:
     """A folder that already holds this very training: set-aside work, or this row under another value of --vary."""
     wanted = _for_training(experiment.lineage.of(row))
     for other in (*folder.earlier_versions(), *(RowFolder(row.home(out)) for out in experiment.plan.relatives)):
@@ -95,7 +95,7 @@ def _trained_alike(experiment: Experiment, row: Row, folder: RowFolder) -> RowFo
     return None
 
 
-def trained_model(experiment: Experiment, row: Row, folder: RowFolder | None = None) -> WorldModel:
+def trained_model(experiment: Experiment, row: PlannedRow, folder: RowFolder | None = None) -> WorldModel:
     """Rollouts always come from saved weights, so that a resumed run makes the same ones."""
     assert row.memory is not None
     if experiment.plan.checkpoint and not experiment.spec.train.steps:
@@ -106,7 +106,7 @@ def trained_model(experiment: Experiment, row: Row, folder: RowFolder | None = N
     return WorldModel.restored(config, checkpoint, released=False, codec=experiment.codec)
 
 
-def _make_checkpoint(experiment: Experiment, row: Row, folder: RowFolder) -> None:
+def _make_checkpoint(experiment: Experiment, row: PlannedRow, folder: RowFolder) -> None:
     model: WorldModel | None
     if twin := _trained_alike(experiment, row, folder):
         say(f"{row.name}, seed {row.seed}: reusing the same training from {twin.path}")
@@ -120,7 +120,7 @@ def _make_checkpoint(experiment: Experiment, row: Row, folder: RowFolder) -> Non
             folder.save_record(record)
 
 
-def train(experiment: Experiment, row: Row) -> None:
+def train(experiment: Experiment, row: PlannedRow) -> None:
     """Leave the row's checkpoint in its folder, unless it is there. Nothing of training stays on the device."""
     cluster, folder = experiment.cluster, RowFolder(row.home(experiment.out))
     if experiment.plan.checkpoint and not experiment.spec.train.steps:

@@ -8,15 +8,16 @@ import torch
 from memops import MemopsError, WorldModel
 from memops.registry import registry
 
+from ..planning import teacher_choice, workspace
+from ..planning.plan import Plan
 from ..report import publish
 from ..report.results import Results
+from ..support.progress import say
 from ..training import stopping
-from ..training.cluster import Cluster
-from . import collecting, jobs, preflight, row_training, teaching, workspace
-from .experiment import Experiment
-from .plan import Plan
-from .progress import say
-from .team import Team
+from ..training.processes import Cluster
+from . import preflight, row_runner, row_training, run_results
+from .run_state import Experiment
+from .workers import Workers
 
 
 def _check_and_claim(experiment: Experiment, has_work: bool) -> None:
@@ -27,41 +28,41 @@ def _check_and_claim(experiment: Experiment, has_work: bool) -> None:
     experiment.scorer.warn()
     workspace.claim(plan.out, plan.identity, plan.spec.class_defaults())
     if plan.teacher:
-        teaching.remember(plan.teacher, plan.out)
+        teacher_choice.remember(plan.teacher, plan.out)
 
 
 @contextmanager
-def _opened(plan: Plan) -> Iterator[tuple[Experiment, Team]]:
+def _opened(plan: Plan) -> Iterator[tuple[Experiment, Workers]]:
     """The plan's folder, locked and checked, with the caches filled. The caller's random state is left as it was."""
     cluster = Cluster(plan.spec.run.device)
     with stopping.at_once(), torch.random.fork_rng(devices=[]), torch.enable_grad(), ExitStack() as held:
         experiment = Experiment(plan, cluster)
-        team = Team(experiment)
+        workers = Workers(experiment)
         has_work = True
         with cluster.together():
             if cluster.is_main:
                 held.enter_context(workspace.locked(plan.out))
                 workspace.check_unchanged(plan.out, plan.identity, plan.spec.class_defaults())
-                unfinished = [row for row in plan.rows if not jobs.is_finished(experiment, row)]
+                unfinished = [row for row in plan.rows if not row_runner.is_finished(experiment, row)]
                 has_work = any(row.memory for row in unfinished)
-                held.callback(team.stop)
-                team.start(unfinished)  # now, so that they import while this process checks
+                held.callback(workers.stop)
+                workers.start(unfinished)  # now, so that they import while this process checks
                 _check_and_claim(experiment, has_work)
         experiment.fit_codec()
-        team.fill_caches(training=all(cluster.gather(has_work)))
-        yield experiment, team
+        workers.fill_caches(training=all(cluster.gather(has_work)))
+        yield experiment, workers
 
 
 def run(plan: Plan) -> Results:
     """Every process of a cluster returns the same results."""
     for fault in registry().faults:
         say(f"error: {fault}")
-    with _opened(plan) as (experiment, team):
+    with _opened(plan) as (experiment, workers):
         cluster = experiment.cluster
-        team.run_rows()
+        workers.run_rows()
         with cluster.together():
             if cluster.is_main:
-                results = collecting.collect(experiment, [row for rows in jobs.groups(plan) for row in rows])
+                results = run_results.collect(experiment, [row for rows in row_runner.groups(plan) for row in rows])
                 publish.publish(plan.out, results)
         return results if cluster.is_main else Results.load(plan.out)
 
@@ -71,10 +72,10 @@ def train(plan: Plan) -> WorldModel:
     if len(plan.rows) != 1:
         raise MemopsError(" ".join(["train takes one memory and one seed. For several, use run.", *registry().faults]))
     (row,) = plan.rows
-    with _opened(plan) as (experiment, team), jobs.using_threads(plan.spec.run.threads):
-        team.stop()
+    with _opened(plan) as (experiment, workers), row_runner.using_threads(plan.spec.run.threads):
+        workers.stop()
         with experiment.cluster.together():
             if experiment.cluster.is_main:
-                jobs.claim(experiment, row)
+                row_runner.claim(experiment, row)
         row_training.train(experiment, row)
         return row_training.trained_model(experiment, row)

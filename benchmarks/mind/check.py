@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..experiment.checking import check
-from ..experiment.request import Request
+from ..commands.check import check
+from ..planning.request import Request
 from . import flags, run
 
 

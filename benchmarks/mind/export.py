@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..experiment.exporting import export
-from ..experiment.request import Request
+from ..commands.export import export
+from ..planning.request import Request
 from . import flags
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..datasets import layout
-from ..experiment.presets import PRESETS
+from ..planning.presets import PRESETS
 
 
 def path(text: str) -> Path:

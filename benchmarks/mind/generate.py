@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..experiment.api import generate
+from ..commands.api import generate
 from . import flags
 from .import_ import add_pose_flags
 

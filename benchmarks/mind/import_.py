@@ -9,13 +9,13 @@ from PIL import ImageColor
 from memops.interfaces import Size
 
 from ..datasets import layout, video
-from ..datasets.importers import batch
-from ..datasets.importers.depth_maps import DepthUnit
-from ..datasets.importers.one_clip import Imported, import_clip
-from ..datasets.importers.poses import FORMATS, PoseOptions
-from ..datasets.importers.request import BOTH, SPLITS, ImportRequest
-from ..datasets.importers.trajectory import AXES
-from ..experiment.progress import say
+from ..datasets.formats.poses import FORMATS, PoseOptions
+from ..datasets.formats.trajectory import AXES
+from ..importing import batch
+from ..importing.depth_maps import DepthUnit
+from ..importing.one_clip import Imported, import_clip
+from ..importing.request import BOTH, SPLITS, ImportRequest
+from ..support.progress import say
 from . import flags
 
 

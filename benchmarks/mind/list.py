@@ -10,12 +10,12 @@ from memops.errors import one_line
 from memops.registry import registry
 
 from ..evaluation.controls import CONTROLS
-from ..experiment.plan import load_plugins
-from ..experiment.presets import preset_tree
-from ..experiment.progress import say
-from ..experiment.request import Request
-from ..experiment.resolver import choose
-from ..experiment.spec import KINDS
+from ..planning.plan import load_plugins
+from ..planning.presets import preset_tree
+from ..planning.request import Request
+from ..planning.resolver import choose
+from ..planning.spec import KINDS
+from ..support.progress import say
 from . import flags
 
 _DECLARATIONS = {

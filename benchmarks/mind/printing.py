@@ -1,8 +1,8 @@
 """What a command prints of its results."""
 
-from ..experiment.progress import is_speaker, say
 from ..report import formats, tables
 from ..report.results import Results
+from ..support.progress import is_speaker, say
 
 
 def show(results: Results) -> None:

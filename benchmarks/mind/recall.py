@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from memops.registry import registry
 
-from ..experiment.recalling import DEFAULT_DATA, recall
-from ..experiment.request import Request
+from ..commands.recall import DEFAULT_DATA, recall
+from ..planning.request import Request
 from . import flags, printing
 
 

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..experiment.reporting import report
+from ..commands.report import report
 from . import flags, printing
 
 

@@ -6,8 +6,8 @@ from typing import get_args
 from memops import harness
 from memops.registry import registry
 
-from ..experiment.presets import ABLATIONS
-from ..experiment.spec import Tracker
+from ..planning.presets import ABLATIONS
+from ..planning.spec import Tracker
 from . import flags, printing
 
 

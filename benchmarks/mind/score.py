@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..experiment.predictions import score
-from ..experiment.request import Request
+from ..commands.score import score
+from ..planning.request import Request
 from . import flags, printing
 
 

@@ -11,7 +11,7 @@ from memops import MemopsError
 from memops.config import differences
 from memops.storage import atomic
 
-from ..experiment.provenance import changes
+from ..provenance.parts import changes
 from . import axis, tables
 from .results import Results, Row, preview_file, reading
 

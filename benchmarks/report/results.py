@@ -17,7 +17,7 @@ from ..datasets.mirror import Mirror
 from ..evaluation.config import DINO_NOTE
 from ..evaluation.metrics.base import Column
 from ..evaluation.scores import Summary
-from ..experiment.provenance import Part
+from ..provenance.parts import Part
 
 FORMAT = 1
 MAX_BYTES = 2**30

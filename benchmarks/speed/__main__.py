@@ -14,8 +14,9 @@ from memops.attention import attend
 from memops.learner import Batch, Learner
 
 from ..training import optimisers
-from ..training.cluster import Cluster, inference
+from ..training.acceleration import inference
 from ..training.config import TrainConfig
+from ..training.processes import Cluster
 from .workloads import Size, Workload
 
 _SMALL = Size(width=64, layers=2, frames=2, pixels=(64, 96), keep=6, steps=4, text_width=32)

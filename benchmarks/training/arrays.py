@@ -15,7 +15,7 @@ from torch import Tensor
 from memops import MemopsError
 from memops.storage import atomic
 
-from ..experiment.damage import read_or_discard
+from ..support.damaged_files import read_or_discard
 
 _BYTES_A_VALUE = 2
 _HEADER_START = 10

@@ -12,9 +12,10 @@ from torch import Tensor
 from memops import Backbone, Codec, Estimator, MemopsError, Teacher
 
 from ..datasets import visibility
-from ..datasets.clip import Clip, fingerprint, first_frames, latent_count
+from ..datasets.clip import Clip, first_frames, latent_count
 from ..datasets.video import groups
-from ..experiment.provenance import Part
+from ..provenance.fingerprints import fingerprint
+from ..provenance.parts import Part
 from .arrays import Array, stored_shape
 from .depth import estimated_depth
 

@@ -17,8 +17,9 @@ from memops.learner import Learner
 
 from . import optimisers as optimising
 from . import snapshot, stopping
-from .cluster import Cluster, autocast
+from .acceleration import autocast
 from .config import TrainConfig
+from .processes import Cluster
 from .samples import Samples
 
 _CURVE_POINTS = 50

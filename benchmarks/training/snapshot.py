@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from memops import MemopsError
 from memops.storage import read_tensors, write_tensors
 
-from ..experiment.damage import read_or_discard
-from .cluster import Cluster, placed_like
+from ..support.damaged_files import read_or_discard
+from .processes import Cluster, placed_like
 
 
 def _changing(learner: nn.Module) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from memops import MemopsError
 
-from ..datasets.clip import fingerprint
+from ..provenance.fingerprints import fingerprint
 
 PROJECT = "memops"
 

@@ -13,8 +13,8 @@ import attrs
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.experiment.presets import preset_tree
-from benchmarks.training.cluster import inference
+from benchmarks.planning.presets import preset_tree
+from benchmarks.training.acceleration import inference
 from memops import Rollout, WorldModel, create_objective, create_teacher
 from memops.config import Choice, structure
 from memops.flow import Sampler

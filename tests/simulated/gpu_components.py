@@ -8,8 +8,8 @@ import torch
 from helpers import DATA, ROOT, small_model
 from tiny_teachers import tiny_teachers
 
-from benchmarks.experiment.presets import RECIPE_FOOTAGE
-from benchmarks.experiment.request import as_tree
+from benchmarks.datasets.presets import RECIPE_FOOTAGE
+from benchmarks.planning.request import as_tree
 from memops import Rollout, WorldModel, attach, create_objective, create_operator, create_teacher, list_operators
 from memops.config import Choice
 from memops.learner import Learner

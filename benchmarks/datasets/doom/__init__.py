@@ -1,12 +1,10 @@
 """`doom`: walks in Freedoom: Phase 2 (BSD-3-Clause, the Freedoom contributors), recorded with ViZDoom."""
 
-from types import MappingProxyType
-
 import attrs
 
 from memops.config import between
 
-from ...experiment.presets import RECIPE_FOOTAGE, RECIPE_FOOTAGE_LONG
+from .. import presets
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip
 from .recording import Walk, recorded
@@ -15,13 +13,6 @@ LEVELS = {
     TRAIN: (*range(1, 19),),
     VALIDATION: (*range(25, 29),),
     MEMORY_TEST: (*range(19, 25), *range(29, 33)),
-}
-_SMALL = {
-    "world.train_clips": 180,
-    "world.test_clips": 32,
-    "world.context": 160,
-    "world.future": 360,
-    "train.max_history": 340,
 }
 
 
@@ -44,12 +35,7 @@ class Doom(Dataset):
     perspectives = ("1st",)
     has_depth = True
     has_actions = True
-    defaults = MappingProxyType(
-        {
-            "cpu": RECIPE_FOOTAGE | _SMALL | {"train.steps": 1000},
-            "cpu-long": RECIPE_FOOTAGE_LONG | _SMALL | {"world.train_clips": 450, "world.test_clips": 64},
-        }
-    )
+    defaults = presets.DOOM
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
         world, levels = options.world, LEVELS[split]

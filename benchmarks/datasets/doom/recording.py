@@ -18,9 +18,10 @@ from memops import Cameras, MemopsError, seeds
 from memops.interfaces import Size
 from memops.storage import atomic
 
-from ...experiment.progress import track
+from ...provenance.fingerprints import fingerprint
+from ...support.progress import track
 from .. import unreal, video
-from ..clip import Clip, fingerprint
+from ..clip import Clip
 from . import engine, route
 from .level import CELL, STEP_HEIGHT, Level
 

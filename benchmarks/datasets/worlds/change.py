@@ -12,13 +12,14 @@ from memops import Cameras
 from memops.config import between
 from memops.interfaces import Size
 
+from .. import presets
 from ..base import ClipOptions
 from ..clip import Clip
 from .focus import focused, seen_before
 from .rendering import Rendering
 from .room import WALL_PAINTS, Room
 from .walk import walk
-from .world import World, small_presets
+from .world import World
 
 CONTEXT_TIMES = 2
 """How many times `room`'s context it takes to look around before the change and after it."""
@@ -90,7 +91,7 @@ class Change(World):
     Config = ChangeConfig
     task = "change"
     label = "built-in world: change (not MIND)"
-    defaults = small_presets({"world.context": 40 * CONTEXT_TIMES, "world.train_clips": 360})
+    defaults = presets.CHANGE
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         world = options.world

@@ -9,9 +9,10 @@ import torch
 from memops import Cameras, seeds
 from memops.interfaces import Size
 
+from ...provenance.fingerprints import fingerprint
 from .. import unreal
 from ..base import ACTION_TEST, MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset, WorldConfig
-from ..clip import Clip, fingerprint
+from ..clip import Clip
 from ..video import VideoInfo
 from .rendering import Rendering
 from .room import Room

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memops.config import between
 
-from .. import visibility
+from .. import presets, visibility
 from ..base import TRAIN, ClipOptions
 from ..clip import Clip
 from .building import Building
@@ -17,7 +17,7 @@ from .focus import focused, seen_before
 from .rendering import Rendering
 from .room import HEIGHT, Room
 from .walk import LEFT, RIGHT, ROAM, STEP, YAW, Walker, turns
-from .world import World, small_presets
+from .world import World
 
 GAPS = (256, 16, 1024, 64)
 PLACE_ENDS = -2.0
@@ -103,9 +103,7 @@ class Gap(World):
     task = "gap"
     label = "built-in world: gap (not MIND)"
     caption = "A hall with painted walls."
-    defaults = small_presets({"world.train_clips": 360}) | {
-        "recall": {"world.context": 64, "data.gap": 1024, "world.future": 20, "world.test_clips": 16}
-    }
+    defaults = presets.GAP
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         world = options.world

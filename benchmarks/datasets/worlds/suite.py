@@ -1,11 +1,10 @@
 """`suite`: train once on a mixture of five worlds, and test on each."""
 
-from types import MappingProxyType
-
 import attrs
 
 from memops import MemopsError
 
+from .. import presets
 from ..base import TRAIN, ClipOptions, Dataset
 from ..clip import Clip
 from . import change, walls
@@ -53,13 +52,7 @@ class Suite(Dataset):
     perspectives = ("1st",)
     has_depth = True
     has_actions = True
-    defaults = MappingProxyType(
-        {
-            "cpu": {"world.train_clips": 400, "world.test_clips": 16},
-            "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
-            "recall": {"data.rooms": 16, "data.gap": 1024, "data.same_context": True, "world.future": 20},
-        }
-    )
+    defaults = presets.SUITE
 
     def _context(self, kind: type[World], context: int) -> int:
         if not self.config.same_context:

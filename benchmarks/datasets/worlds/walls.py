@@ -9,13 +9,14 @@ import numpy as np
 
 from memops.config import between
 
+from .. import presets
 from ..base import ClipOptions
 from ..clip import Clip
 from .building import Building
 from .focus import focused, often_hidden
 from .room import HEIGHT, Room
 from .walk import STEP, Walker, turns
-from .world import World, small_presets
+from .world import World
 
 CONTEXT_TIMES = 3
 """How many times `room`'s context it takes to see a few rooms."""
@@ -107,9 +108,7 @@ class Walls(World):
     task = "walls"
     label = "built-in world: walls (not MIND)"
     caption = "Rooms with painted walls."
-    defaults = small_presets({"world.context": 40 * CONTEXT_TIMES, "world.train_clips": 240}) | {
-        "recall": {"data.rooms": 16}
-    }
+    defaults = presets.WALLS
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         context, future = options.world.context, options.world.future

@@ -8,18 +8,15 @@ import torch
 
 from memops import seeds
 
+from ...provenance.fingerprints import fingerprint
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
-from ..clip import Clip, fingerprint
+from ..clip import Clip
 from ..video import VideoInfo
 from .clips import FPS, PREFIX, clip_count, walking_cameras
 from .rendering import Rendering, Scene
 
 VERSION = 1
 """Part of every cache key: raise it when a world's scenes or walks change."""
-
-
-def small_presets(settings: dict[str, int]) -> dict[str, dict[str, int]]:
-    return {"cpu": settings, "cpu-long": settings}
 
 
 class World(Dataset):

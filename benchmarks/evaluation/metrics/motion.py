@@ -6,8 +6,8 @@ import numpy as np
 
 from memops import MemopsError
 
-from ...datasets.clip import file_digest
-from ...datasets.importers.poses import read_colmap
+from ...datasets.formats.poses import read_colmap
+from ...provenance.fingerprints import file_digest
 from ..config import ScoreConfig
 from .base import Column, Motion, MotionMetric, MotionScores
 from .poses import by_action, relative_pose_errors

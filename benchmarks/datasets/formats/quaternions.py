@@ -1,0 +1,72 @@
+"""A position and a quaternion a line: TUM's and EuRoC's logs, with a time, and TartanAir's, without."""
+
+from pathlib import Path
+
+import numpy as np
+
+from memops import MemopsError
+from memops.interfaces import Size
+
+from .headers import Column
+from .tables import read_table
+from .trajectory import Convention, Poses, from_quaternions
+from .units import METRES
+
+# Beside the short titles, these are EuRoC's and those of ROS's exports.
+_POSITION = r"(t|p|prsr|.*pos|.*position|.*trans|.*translation)?"
+_ROTATION = r"(q|qrs|.*quat|.*quaternion|.*rot|.*rotation|.*orientation)"
+_TIME = Column("timestamp", r"t|ts|time|timestamp|stamp", must_be_named=False)
+_POSE = (
+    *(Column(f"t{axis}", _POSITION + axis, must_be_named=False) for axis in "xyz"),
+    *(Column(f"q{axis}", _ROTATION + axis, must_be_named=False) for axis in "xyz"),
+    Column("qw", _ROTATION + "?w"),  # tools differ on whether it comes first or last
+)
+_EUROC_TITLE = "prsrx"
+_BODY = (
+    "its header is EuRoC's, whose poses are the body's and not the camera's. "
+    "Add --camera-to-body FILE, with the 4×4 matrix T_BS from the camera's sensor.yaml."
+)
+_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
+_LATEST_SECONDS = 1e10
+"""Since 1970. A larger time is in a finer unit."""
+
+
+def _length_unit(units: list[str], path: Path) -> float | None:
+    stated = set(units) - {""}
+    if not stated:
+        return None
+    if len(stated) > 1 or not stated <= set(METRES):
+        raise MemopsError(
+            f"{path}: its header gives positions in {' and '.join(sorted(stated))}. Use one of m, cm, mm."
+        )
+    return METRES[stated.pop()]
+
+
+def _seconds(times: np.ndarray, unit: str) -> np.ndarray:
+    times = times * _SECONDS.get(unit, 1.0)
+    while np.abs(times).max() > _LATEST_SECONDS:
+        times = times / 1000
+    return times
+
+
+def read_tum(path: Path, convention: Convention, size: Size) -> Poses:
+    """`timestamp tx ty tz qx qy qz qw` a line, or the columns that a header names."""
+    table = read_table(path, (8,), (_TIME, *_POSE))
+    times, positions, quaternions = table.values[:, 0], table.values[:, 1:4], table.values[:, 4:]
+    if (back := np.diff(times) < 0).any():
+        raise MemopsError(f"{path}: the timestamp of pose {back.argmax() + 1} is before that of the one above it")
+    of_body = table.titles[1] == _EUROC_TITLE and convention.camera_to_body is None
+    return Poses(
+        c2w=convention.to_c2w(from_quaternions(quaternions, positions, path), path),
+        unit=_length_unit(table.units[1:4], path),
+        times=_seconds(times, table.units[0]),
+        warnings=[_BODY] if of_body else [],
+    )
+
+
+def read_tartanair(path: Path, convention: Convention, size: Size) -> Poses:
+    """`tx ty tz qx qy qz qw` a line."""
+    table = read_table(path, (7,), _POSE)
+    positions, quaternions = table.values[:, :3], table.values[:, 3:]
+    c2w = convention.to_c2w(from_quaternions(quaternions, positions, path), path)
+    return Poses(c2w=c2w, unit=_length_unit(table.units[:3], path))

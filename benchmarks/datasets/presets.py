@@ -1,0 +1,45 @@
+"""The settings that suit each built-in data set: by preset, and then by key, as `Dataset.defaults` takes them.
+
+They reach a row only as resolved settings, so editing this file makes no other row stale.
+"""
+
+from typing import Any
+
+Defaults = dict[str, dict[str, Any]]
+
+
+def _small_presets(settings: dict[str, Any]) -> Defaults:
+    return {"cpu": settings, "cpu-long": settings}
+
+
+WALLS = _small_presets({"world.context": 120, "world.train_clips": 240}) | {"recall": {"data.rooms": 16}}
+GAP = _small_presets({"world.train_clips": 360}) | {
+    "recall": {"world.context": 64, "data.gap": 1024, "world.future": 20, "world.test_clips": 16}
+}
+CHANGE = _small_presets({"world.context": 80, "world.train_clips": 360})
+SUITE: Defaults = {
+    "cpu": {"world.train_clips": 400, "world.test_clips": 16},
+    "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
+    "recall": {"data.rooms": 16, "data.gap": 1024, "data.same_context": True, "world.future": 20},
+}
+
+_FOOTAGE = {
+    "train.max_history": 200,
+    "train.recolour": True,
+    "train.own_history": 0.5,
+    "train.drift": 0.3,
+    "memory gim.keep": 40,
+    "memory gim.distance_scales": [0.5, 1.0, 2.0, 4.0],
+    "memory gim.embed_generated": True,
+    "memory ssm.embed_generated": True,
+    "memory ttt.embed_generated": True,
+    "memory worldplay.distrust": 1.0,
+}
+FOOTAGE: Defaults = {"cpu": _FOOTAGE | {"train.steps": 1400}, "cpu-long": _FOOTAGE}
+"""For a folder of footage, whose clips are fewer, longer and harder than the built-in ones."""
+
+_DOOM = _FOOTAGE | {"world.context": 160, "world.future": 360, "train.max_history": 340}
+DOOM: Defaults = {
+    "cpu": _DOOM | {"world.train_clips": 180, "world.test_clips": 32, "train.steps": 1000},
+    "cpu-long": _DOOM | {"world.train_clips": 450, "world.test_clips": 64},
+}

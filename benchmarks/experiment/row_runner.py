@@ -1,0 +1,108 @@
+"""Runs a row: train, generate and score. One row's failure is only its own."""
+
+import errno
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import attrs
+import torch
+from threadpoolctl import threadpool_limits
+
+from memops.errors import one_line
+from memops.isolation import isolated
+from memops.storage import write_text
+
+from ..evaluation.controls import CONTROLS
+from ..planning.plan import Plan
+from ..planning.rows import PlannedRow
+from ..support.progress import bar, say
+from . import row_results, row_training
+from .row_folder import RowFolder
+from .row_rollouts import Rollouts
+from .run_state import Experiment
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        with threadpool_limits(count, "blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def groups(plan: Plan) -> list[list[PlannedRow]]:
+    """Rows that must run in order share a group."""
+    trained = []
+    for row in plan.rows:
+        has_twin = plan.request.swapped and row.memory is not None
+        trained.append([row, attrs.evolve(row, swapped=True)] if has_twin else [row])
+    return trained + [[PlannedRow(name)] for name in CONTROLS]
+
+
+def claim(experiment: Experiment, row: PlannedRow) -> None:
+    """Make the row's folder one whose work it can go on with."""
+    accept_changes = experiment.plan.request.accept_changes
+    RowFolder(row.home(experiment.out)).claim(row.label, experiment.lineage.of(row), accept_changes)
+
+
+def is_finished(experiment: Experiment, row: PlannedRow) -> bool:
+    accept_changes = experiment.plan.request.accept_changes
+    is_stale = RowFolder(row.home(experiment.out)).why_stale(experiment.lineage.of(row), accept_changes)
+    return RowFolder(row.folder(experiment.out)).result_file.exists() and not is_stale
+
+
+def _generate_and_score(experiment: Experiment, row: PlannedRow) -> None:
+    """This process's share of the clips."""
+    rollouts = Rollouts(experiment, row)
+    batches = experiment.cluster.share(rollouts.batches())
+    done, total = 0, sum(len(clips) for _, clips in batches)
+    with bar(f"{row.label}: generating and scoring", total) as report:
+        for test, clips in batches:
+            for clip, predicted in zip(clips, rollouts.make(test, clips)):
+                row_results.score(experiment, test, clip, predicted)
+                done += 1
+                report(done)
+
+
+def _run_row(experiment: Experiment, row: PlannedRow) -> None:
+    cluster = experiment.cluster
+    if not row.swapped:
+        with cluster.together():
+            if cluster.is_main:
+                claim(experiment, row)
+        if row.memory is not None:
+            row_training.train(experiment, row)
+    with cluster.together():
+        _generate_and_score(experiment, row)
+    with cluster.together():
+        if cluster.is_main:
+            entry = row_results.with_scores(experiment, row_results.describe(experiment, row))
+            RowFolder(row.folder(experiment.out)).save_result(entry)
+
+
+def run_group(experiment: Experiment, rows: Sequence[PlannedRow]) -> None:
+    """A failure leaves `error.txt` in the row's folder, and no `row.json`."""
+    cluster = experiment.cluster
+    for row in rows:
+        folder = RowFolder(row.folder(experiment.out))
+        cluster.release()  # the teacher, or the row before, which may have failed for want of memory
+        try:
+            with isolated():
+                _run_row(experiment, row)
+            folder.error.unlink(missing_ok=True)
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
+                raise
+            say(f"error: {row.label}, seed {row.seed}: {one_line(error)}")
+            if cluster.is_main:
+                folder.result_file.unlink(missing_ok=True)
+                write_text(folder.error, f"{one_line(error)}\n\n{traceback.format_exc()}")
+            if cluster.size > 1 and not cluster.in_step:
+                raise  # the other processes are waiting in a collective that this one has left
+            return

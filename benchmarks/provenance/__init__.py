@@ -1,0 +1,1 @@
+"""Digests of what a result rests on, and which of them are equivalent."""

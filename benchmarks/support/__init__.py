@@ -1,0 +1,1 @@
+"""Messages, progress, collected errors and damaged files. Nothing here computes a result."""
