@@ -24,7 +24,7 @@ from ..datasets.steering import Pace
 from ..datasets.worlds import clips as room
 from ..datasets.worlds import walk
 from ..planning.spec import Spec
-from ..support.progress import say
+from ..support.messages import log
 
 _ROOM_PACE = Pace(step=walk.STEP, turn=walk.TURN, tilt=5.0, orbit=0.8)
 _WALKING_PACE = Pace(step=0.0625, turn=0.7, tilt=0.7, orbit=4.0)
@@ -161,7 +161,7 @@ def _continued(journey: Journey, spec: Spec, start: Clip) -> Clip:
     if journey.keys is not None:
         codes = steering.parse_keys(journey.keys)
         ahead = steering.drive(seen[-1], codes, pace, down)
-        say(f"a key moves {pace.step:.3g} m or turns {pace.turn:.3g}° a frame; --step and --turn change that")
+        log.info(f"a key moves {pace.step:.3g} m or turns {pace.turn:.3g}° a frame; --step and --turn change that")
     else:
         poses, own_lenses = _given_path(journey, start.footage.info.size)
         ahead = poses if journey.absolute else seen[-1] @ np.linalg.inv(poses[0]) @ poses[1:]

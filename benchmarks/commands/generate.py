@@ -23,7 +23,8 @@ from ..provenance.digests import weights_digest
 from ..provenance.fingerprints import fingerprint
 from ..provenance.parts import describe
 from ..report import charts
-from ..support.progress import bar, say
+from ..support.messages import log
+from ..support.progress import bar
 from ..training.acceleration import inference
 from ..training.cache import DEFAULT_CAPTION
 from ..training.depth import estimated_depth
@@ -59,7 +60,7 @@ def _depth(model: WorldModel, clip: Clip, spec: Spec, latents: int) -> Tensor:
     known = visibility.depth_maps(clip, clip.mark, size) if spec.data.true_depth else None
     if known is not None:
         if not known.any():
-            say("warning: this memory needs depth, and one image has none. Start from a --clip to give it some.")
+            log.warning("this memory needs depth, and one image has none. Start from a --clip to give it some.")
         return known[chosen]
     estimator = create("estimator", spec.depth_estimator.name, spec.depth_estimator.config)
     return estimated_depth(estimator, clip, chosen, size)

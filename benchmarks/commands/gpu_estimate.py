@@ -16,7 +16,7 @@ from memops.registry import configure
 from ..datasets.clip import Clip, latent_count
 from ..evaluation import generation
 from ..experiment.run_state import Experiment
-from ..support.progress import say
+from ..support.messages import log
 from ..training.acceleration import cast_blocks, recompute_blocks
 from ..training.counting import counted
 
@@ -125,7 +125,7 @@ def _in_words(stage: str, need: Need, tflops: float) -> str:
 def report(experiment: Experiment, start: ModelConfig) -> None:
     """A line for each memory. `start` has the backbone's sizes."""
     spec = experiment.spec
-    say(
+    log.info(
         f"estimates for one GPU at an assumed {spec.run.tflops:g} TFLOP/s (run.tflops), counted and not measured. "
         "The codec, teacher, objectives, metrics and CUDA itself come on top:"
     )
@@ -136,6 +136,6 @@ def report(experiment: Experiment, start: ModelConfig) -> None:
                 needs = {"training": training(experiment, config)} if spec.train.steps else {}
                 needs["generating"] = generating(experiment, config)
         except Exception as error:  # a plugin may need values where it gets only sizes
-            say(f"  {name}: no estimate ({one_line(error)})")
+            log.info(f"  {name}: no estimate ({one_line(error)})")
         else:
-            say(f"  {name}: {', '.join(_in_words(stage, need, spec.run.tflops) for stage, need in needs.items())}")
+            log.info(f"  {name}: {', '.join(_in_words(stage, need, spec.run.tflops) for stage, need in needs.items())}")

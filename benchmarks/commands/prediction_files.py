@@ -21,7 +21,7 @@ from ..evaluation.scoring import Scorer
 from ..planning.spec import Spec
 from ..planning.splits import Splits
 from ..support.faults import Faults
-from ..support.progress import say
+from ..support.messages import log
 
 _MOST_SHORTFALL = 3
 """A video VAE with four frames to a latent cannot make up to three at a clip's end."""
@@ -72,7 +72,7 @@ def _with_truth(folder: Path, test: str, clip: Clip, spec: Spec) -> Prediction:
             f"{problem}, as many as with its context, and needs {count}. A prediction starts at mark_time."
         )
     if found > future:
-        say(f"warning: {folder}: has {found} frames, and only the first {count} have a truth")
+        log.warning(f"{folder}: has {found} frames, and only the first {count} have a truth")
     return Prediction(test, clip.name, footage, clip, shortfall=max(count - found, 0))
 
 
@@ -102,8 +102,8 @@ def _warn_of_rates(side: Path, predictions: list[Prediction]) -> None:
             mismatched.setdefault((rate, float(one.clip.fps)), []).append(one.name)
     for (rate, true_rate), names in mismatched.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        say(
-            f"warning: {side}: '{names[0]}'{others}: predicted at {rate:g} fps, and the truth is at {true_rate:g} fps. "
+        log.warning(
+            f"{side}: '{names[0]}'{others}: predicted at {rate:g} fps, and the truth is at {true_rate:g} fps. "
             "Frames are paired by number, so the scores hold only if the model made one for each true frame."
         )
 

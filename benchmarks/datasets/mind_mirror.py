@@ -8,7 +8,7 @@ from memops.interfaces import Size
 from memops.storage import read_json
 
 from ..support.faults import Faults
-from ..support.progress import say
+from ..support.messages import log
 from . import layout, records
 from .clip import Clip
 from .context_only import ContextOnly
@@ -44,7 +44,7 @@ def _read_path(path: Path, perspective: str, fov: float, size: Size) -> records.
     if len(found.cameras) < 2:
         raise MemopsError(f"{path}: has one record, and a mirror path goes out and comes back")
     if not _retraces(found.cameras):
-        say(f"warning: {path}: does not come back the way it went, so even a perfect model's halves would differ")
+        log.warning(f"{path}: does not come back the way it went, so even a perfect model's halves would differ")
     return found
 
 

@@ -17,7 +17,7 @@ from ..datasets import video, visibility
 from ..datasets.clip import Clip, Footage
 from ..provenance.fingerprints import fingerprint
 from ..provenance.parts import Part, describe, describe_code
-from ..support.progress import say
+from ..support.messages import log
 from .config import NotDownloaded, Scoring
 from .frame_scores import FrameScorer, Loaded, measured
 from .metrics.base import STILL, Column, Compared, Metric, MotionMetric
@@ -92,9 +92,11 @@ class Scorer:
                 reasons[part.name] = one_line(error)
         for name, reason in reasons.items():
             if downloads_later and name in self._not_downloaded:
-                say(f"note: {name} is not checked, since its weights are not on this machine. A run downloads them.")
+                log.info(
+                    f"note: {name} is not checked, since its weights are not on this machine. A run downloads them."
+                )
             else:
-                say(f"note: {name} will be null. {reason}")
+                log.info(f"note: {name} will be null. {reason}")
 
     def _known(self, *subject: object) -> Measurements:
         way = (self.parts["scoring"].key, self.data_source, self.config.size, self.config.fit)

@@ -20,7 +20,8 @@ from ..datasets.clip import Clip, latent_count
 from ..importing import agreement
 from ..planning import teacher_choice
 from ..support.faults import Faults
-from ..support.progress import bar, say
+from ..support.messages import log
+from ..support.progress import bar
 from ..training import trackers
 from ..training.arrays import Array
 from ..training.loop import micro_batches
@@ -75,7 +76,9 @@ def _disk(experiment: Experiment, model: WorldModel | None, teacher: Teacher | N
     written = unfinished * (weights + videos)
     if unfinished:
         written += _SNAPSHOT_COPIES * weights + _CONTROL_VIDEOS * videos
-    say(f"disk: about {cached / 1e9:.2f} GB more for caches, and {written / 1e9:.2f} GB for checkpoints and videos")
+    log.info(
+        f"disk: about {cached / 1e9:.2f} GB more for caches, and {written / 1e9:.2f} GB for checkpoints and videos"
+    )
     together = plan.cache.is_relative_to(plan.out)
     needs = {plan.out: written + cached} if together else {plan.out: written, plan.cache: cached}
     for folder, need in needs.items():
@@ -97,9 +100,11 @@ def _training_clips(experiment: Experiment) -> None:
             f"{spec.model.chunk}. Use longer clips, or lower model.chunk."
         )
     if short := len(clips) - len(experiment.train_clips):
-        say(f"warning: {short} training clips are left out, being no longer than a chunk of {spec.model.chunk}")
+        log.warning(f"{short} training clips are left out, being no longer than a chunk of {spec.model.chunk}")
     if spec.monitor.clips and not experiment.splits.monitored:
-        say("note: there are no spare validation clips, so training shows only its losses. Set data.hold_out for some.")
+        log.info(
+            "note: there are no spare validation clips, so training shows only its losses. Set data.hold_out for some."
+        )
 
 
 def _weights(experiment: Experiment, model: WorldModel, teacher: Teacher | None) -> None:
@@ -136,7 +141,7 @@ def _decode_all(clips: list[Clip], faults: Faults) -> None:
         began = time.perf_counter()
         timed = sum(1 for _ in clips[0].pixels(None, 0, min(len(clips[0]), _TIMED_FRAMES)))
         estimate = timedelta(seconds=math.ceil((time.perf_counter() - began) * total / timed))
-        say(f"decoding {len(clips)} clips, {total:,} frames in all, will take about {estimate}")
+        log.info(f"decoding {len(clips)} clips, {total:,} frames in all, will take about {estimate}")
     with bar("decoding and checking clips", total) as report:
         for clip in clips:
             with faults.caught():
@@ -171,7 +176,7 @@ def _needs_download(source: str | None) -> bool:
         return False  # a mistyped folder, which loading it reports
     except errors.LocalEntryNotFoundError:
         pass
-    say(f"note: {source} is not on this machine, so nothing that needs it is checked. A run downloads it.")
+    log.info(f"note: {source} is not on this machine, so nothing that needs it is checked. A run downloads it.")
     return True
 
 

@@ -12,7 +12,7 @@ from ..provenance.digests import weights_digest
 from ..provenance.parts import Provenance, changes
 from ..report import results
 from ..support.damaged_files import read_or_discard
-from ..support.progress import say
+from ..support.messages import log
 from ..training.loop import Record
 
 ACCEPT_HINT = "If that is harmless, add --accept-changes."
@@ -95,13 +95,13 @@ class RowFolder:
         """Stale work is set aside, and never deleted. Such work comes back if it has become right again."""
         if reason := self.why_stale(now, accept_changes):
             aside = self._set_aside()
-            say(f"{label}: starting anew, since {reason} The earlier work is in {aside}.")
+            log.info(f"{label}: starting anew, since {reason} The earlier work is in {aside}.")
         if not self.result_file.exists():
             finished = (folder for folder in self.earlier_versions() if folder.result_file.exists())
             if earlier := next((folder for folder in finished if not folder.why_stale(now, accept_changes)), None):
                 if self.path.exists():
                     self._set_aside()
                 earlier.path.rename(self.path)
-                say(f"{label}: taking back the work in {earlier.path}")
+                log.info(f"{label}: taking back the work in {earlier.path}")
         if self.provenance() != now:
             self.save_provenance(now)

@@ -16,7 +16,8 @@ from memops.storage import write_text
 from ..evaluation.controls import CONTROLS
 from ..planning.plan import Plan
 from ..planning.rows import PlannedRow
-from ..support.progress import bar, say
+from ..support.messages import log
+from ..support.progress import bar
 from . import row_results, row_training
 from .row_folder import RowFolder
 from .row_rollouts import Rollouts
@@ -99,7 +100,7 @@ def run_group(experiment: Experiment, rows: Sequence[PlannedRow]) -> None:
         except Exception as error:
             if isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
                 raise
-            say(f"error: {row.label}, seed {row.seed}: {one_line(error)}")
+            log.error(f"{row.label}, seed {row.seed}: {one_line(error)}")
             if cluster.is_main:
                 folder.result_file.unlink(missing_ok=True)
                 write_text(folder.error, f"{one_line(error)}\n\n{traceback.format_exc()}")

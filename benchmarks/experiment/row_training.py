@@ -9,7 +9,8 @@ from memops.registry import create, registry
 
 from ..planning.rows import PlannedRow, slug
 from ..provenance.parts import Provenance, changes
-from ..support.progress import bar, say
+from ..support.messages import log
+from ..support.progress import bar
 from ..training import loop
 from ..training.samples import Encoded, Samples
 from ..training.trackers import tracking
@@ -109,7 +110,7 @@ def trained_model(experiment: Experiment, row: PlannedRow, folder: RowFolder | N
 def _make_checkpoint(experiment: Experiment, row: PlannedRow, folder: RowFolder) -> None:
     model: WorldModel | None
     if twin := _trained_alike(experiment, row, folder):
-        say(f"{row.name}, seed {row.seed}: reusing the same training from {twin.path}")
+        log.info(f"{row.name}, seed {row.seed}: reusing the same training from {twin.path}")
         model, record = trained_model(experiment, row, twin), twin.record()
     else:
         model, record = _train(experiment, row, folder)

@@ -22,7 +22,7 @@ from ..planning.rows import PlannedRow
 from ..provenance.fingerprints import fingerprint
 from ..support.damaged_files import read_or_discard
 from ..support.faults import Faults
-from ..support.progress import say
+from ..support.messages import log
 from ..training.arrays import Array
 from ..training.cache import Cache
 from ..training.processes import Cluster
@@ -73,7 +73,7 @@ class Experiment:
         path = self.plan.cache / "codecs" / f"{fingerprint(self.cache.codec_part.key, self.codec.size)}.safetensors"
         with self.cluster.together():
             if self.cluster.is_main and read_or_discard(path, read_tensors) is None:
-                say(f"fitting the codec on the {TRAIN} clips")
+                log.info(f"fitting the codec on the {TRAIN} clips")
                 self.codec.fit([functools.partial(clip.pixels, self.codec.size) for clip in self.splits.train])
                 write_tensors(path, self.codec.stored())
         self.codec.restore(read_tensors(path)[0], path)

@@ -12,7 +12,7 @@ from ..planning import teacher_choice, workspace
 from ..planning.plan import Plan
 from ..report import publish
 from ..report.results import Results
-from ..support.progress import say
+from ..support.messages import log
 from ..training import stopping
 from ..training.processes import Cluster
 from . import preflight, row_runner, row_training, run_results
@@ -22,7 +22,7 @@ from .workers import Workers
 
 def _check_and_claim(experiment: Experiment, has_work: bool) -> None:
     plan = experiment.plan
-    say(f"{plan.splits.label}, {plan.splits.perspective} person, preset {plan.spec.preset} → {plan.out}")
+    log.info(f"{plan.splits.label}, {plan.splits.perspective} person, preset {plan.spec.preset} → {plan.out}")
     if has_work:
         preflight.check(experiment)
     experiment.scorer.warn()
@@ -56,7 +56,7 @@ def _opened(plan: Plan) -> Iterator[tuple[Experiment, Workers]]:
 def run(plan: Plan) -> Results:
     """Every process of a cluster returns the same results."""
     for fault in registry().faults:
-        say(f"error: {fault}")
+        log.error(f"{fault}")
     with _opened(plan) as (experiment, workers):
         cluster = experiment.cluster
         workers.run_rows()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..datasets.clip import Clip
 from ..datasets.records import KEYS
-from ..support.progress import say
+from ..support.messages import log
 from . import jumps, motion
 
 _TONE_MAP = (
@@ -29,9 +29,9 @@ def doubts(clip: Clip) -> list[str]:
 
 def warn(clip: Clip) -> None:
     if clip.folder and clip.footage.info.hdr:
-        say(f"warning: {hdr_warning(clip.folder / 'video.mp4', clip.footage.info.hdr)}")
+        log.warning(f"{hdr_warning(clip.folder / 'video.mp4', clip.footage.info.hdr)}")
     for found in doubts(clip):
-        say(f"warning: {clip.folder or clip.name}: {found}")
+        log.warning(f"{clip.folder or clip.name}: {found}")
 
 
 def warn_of_records(clips: Sequence[Clip]) -> None:
@@ -40,4 +40,4 @@ def warn_of_records(clips: Sequence[Clip]) -> None:
         return bool(clip.actions[:, KEYS.index("ud")].any() and heights.max() - heights.min() < 1e-6)
 
     if found := list(filter(tilts_in_vain, clips)):
-        say(f"warning: in {len(found)} clips, such as {found[0].folder}, 'ud' is pressed and the pitch never changes")
+        log.warning(f"in {len(found)} clips, such as {found[0].folder}, 'ud' is pressed and the pitch never changes")

@@ -11,7 +11,7 @@ from ..datasets import video
 from ..datasets.formats import images, lenses
 from ..datasets.formats.poses import Poses, read_unscaled, scale_of, scaled
 from ..datasets.records import lens
-from ..support.progress import say
+from ..support.messages import log
 from . import pairing
 from .request import ImportRequest
 from .sources import Source, open_source
@@ -60,7 +60,9 @@ def _oriented(source: Source, chosen: np.ndarray, poses: Poses, request: ImportR
             done = "They are turned upright. If the poses are for the stored pixels, add --exif ignore."
         else:
             done = f"It is ignored, as the tools of the {request.pose_options.format} format do."
-        say(f"{'warning' if files.upright else 'note'}: {source.path}: the images have an EXIF orientation. {done}")
+        log.info(
+            f"{'warning' if files.upright else 'note'}: {source.path}: the images have an EXIF orientation. {done}"
+        )
     return source
 
 
@@ -69,8 +71,8 @@ def _intrinsics(poses: Poses, request: ImportRequest, info: video.VideoInfo) -> 
     if poses.intrinsics is None:
         fov = request.fov or request.pose_options.rules.fov
         if fov is None:
-            say(
-                f"warning: {request.source}: no intrinsics were given, so the view is taken to be "
+            log.warning(
+                f"{request.source}: no intrinsics were given, so the view is taken to be "
                 f"{_DEFAULT_FOV:g}° wide. Add --intrinsics or --fov."
             )
         return np.array(lens(fov or _DEFAULT_FOV, info.size, info.pixel_aspect))
@@ -79,7 +81,7 @@ def _intrinsics(poses: Poses, request: ImportRequest, info: video.VideoInfo) -> 
     if poses.lens_sizes is None and request.intrinsics_size is None:
         doubt = lenses.doubt_of_centre(poses.intrinsics, info.size, path)
     if doubt := doubt or lenses.doubt_of_shape(poses.intrinsics, info.size, info.pixel_aspect, path):
-        say(f"warning: {doubt}")
+        log.warning(f"{doubt}")
     return poses.intrinsics
 
 

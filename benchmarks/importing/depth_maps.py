@@ -12,7 +12,7 @@ from memops import MemopsError
 
 from ..datasets import depth, layout
 from ..datasets.formats import images, lenses, order, units
-from ..support.progress import say
+from ..support.messages import log
 from . import pairing, timing
 from .sources import Source
 
@@ -85,7 +85,7 @@ def _stored_maps(path: Path, source: Source, chosen: np.ndarray) -> Iterator[np.
     if not present:
         raise MemopsError(f"{path}: none of its depth maps has the number or time of a frame of {source.path}")
     if len(present) < len(chosen):
-        say(f"warning: {path}: {len(chosen) - len(present)} of {len(chosen)} frames have no depth map")
+        log.warning(f"{path}: {len(chosen) - len(present)} of {len(chosen)} frames have no depth map")
 
     def read(index: int) -> np.ndarray:
         return _read_file(files[index]) if path.is_dir() else stack[index]
@@ -126,4 +126,6 @@ def read_depth(
         yield torch.from_numpy(metres)
     if not medians:
         raise MemopsError(f"{path}: has no positive depth. Expected distances along the camera's forward axis.")
-    say(f"note: {path}: the typical depth is {np.median(medians):.3g} m. If that is unlikely, check --depth-units.")
+    log.info(
+        f"note: {path}: the typical depth is {np.median(medians):.3g} m. If that is unlikely, check --depth-units."
+    )

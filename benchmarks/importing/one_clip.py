@@ -18,7 +18,7 @@ from ..datasets.formats import images
 from ..datasets.formats.headers import Column
 from ..datasets.formats.tables import read_table
 from ..datasets.records import CODES, KEYS, load_clip, write_records
-from ..support.progress import say
+from ..support.messages import log
 from . import agreement
 from .cameras import PosedFrames, pose_frames
 from .depth_maps import read_depth
@@ -67,11 +67,11 @@ def _plan(request: ImportRequest, count: int) -> list[Imported]:
 def _warn_of_pixels(request: ImportRequest, posed: PosedFrames) -> None:
     source = posed.source
     if source.info.hdr:
-        say(f"warning: {agreement.hdr_warning(source.path, source.info.hdr)}")
+        log.warning(f"{agreement.hdr_warning(source.path, source.info.hdr)}")
     if request.background is None:
         files = [source.images.files[frame] for frame in posed.chosen] if source.images else []
         if source.info.has_alpha or any(map(images.is_transparent, files)):
-            say(f"warning: {source.path}: what is transparent is laid over white. --background sets another colour.")
+            log.warning(f"{source.path}: what is transparent is laid over white. --background sets another colour.")
 
 
 def _write_video(path: Path, posed: PosedFrames) -> None:
@@ -87,7 +87,7 @@ def _write_footage(folder: Path, request: ImportRequest, posed: PosedFrames) -> 
     folder.mkdir()
     if request.depth is not None:
         if request.pose_options.step and request.depth_units and not request.depth_units.of_poses:
-            say(f"warning: {request.depth}: --step gives the poses a scale of their own, which this depth will not fit")
+            log.warning(f"{request.depth}: --step gives the poses a scale of their own, which this depth will not fit")
         maps = read_depth(request.depth, request.depth_units, posed.source, posed.chosen, posed.scale)
         depth.write(folder / depth.FILE, maps, len(posed.chosen))
         deque(maps, maxlen=0)  # the reader judges the maps once it has seen them all
@@ -114,7 +114,7 @@ def import_clip(request: ImportRequest) -> list[Imported]:
             cameras = posed.cameras.take(slice(part.frames))
             write_records(draft / "action.json", cameras, actions[: part.frames], part.mark, request.caption)
         for doubt in agreement.doubts(load_clip(drafts[0], request.perspective)):
-            say(f"warning: {request.poses}: {doubt}")
+            log.warning(f"{request.poses}: {doubt}")
         for draft, part in zip(drafts, parts):
             part.folder.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(part.folder)

@@ -10,7 +10,7 @@ from memops import MemopsError
 
 from ..datasets.formats import order
 from ..datasets.formats.trajectory import Poses
-from ..support.progress import say
+from ..support.messages import log
 from . import timing
 from .sources import Source
 
@@ -64,7 +64,7 @@ def _by_name(source: Source, poses: Poses, path: Path) -> Paired:
 
     here, named = source.path.resolve(), names[chosen[0]].parent.name
     if named and not here.name.startswith(named) and (here.parent / named).is_dir():  # images_2 is images, halved
-        say(f"warning: {path}: names the images in '{named}', and those in '{here.name}' are taken in their place")
+        log.warning(f"{path}: names the images in '{named}', and those in '{here.name}' are taken in their place")
 
     # Blender's names have no suffix, and images are often converted after they were posed.
     files = source.images.files
@@ -82,8 +82,8 @@ def _by_name(source: Source, poses: Poses, path: Path) -> Paired:
     if not frames:
         raise MemopsError(f"{source.path}: has none of the images that {path} names, such as '{absent[0]}'")
     if absent:
-        say(
-            f"warning: {source.path}: lacks {len(absent)} of the {len(chosen)} images that the poses name, such as "
+        log.warning(
+            f"{source.path}: lacks {len(absent)} of the {len(chosen)} images that the poses name, such as "
             f"'{absent[0]}'. Their poses are left out."
         )
     return np.array(list(frames.values())), poses.take(list(frames))
@@ -147,13 +147,13 @@ def _by_time(source: Source, poses: Poses, path: Path, video_clock: bool) -> Pai
         times = timing.on_clock_of(numbers, log)
         if times is not None or not same_count:
             return _at_times(source, poses, numbers if times is None else times, path)
-        say(f"warning: {path}: its times are not those in the images' names, so poses and frames are paired in order")
+        log.warning(f"{path}: its times are not those in the images' names, so poses and frames are paired in order")
     if not same_count and video_clock and source.images is None:
         seconds = source.seconds()
         if log[-1] <= seconds[-1] + timing.step(seconds):
             return _at_times(source, poses, seconds, path)
     if not same_count and numbers is not None and _are_keyframes(log, numbers):
-        say(f"note: {path}: its times are whole numbers, and are taken as the numbers of frames")
+        log.info(f"note: {path}: its times are whole numbers, and are taken as the numbers of frames")
         return _at_times(source, poses, numbers, path)
     hint = ". To match them by time, name the images by their times, or give the first frame's time as --start-time."
     return _in_order(source, poses, path, hint)
@@ -180,5 +180,5 @@ def pair(source: Source, poses: Poses, path: Path, start_time: float | None, vid
     if len(left_out := np.setdiff1d(np.arange(total), frames)):
         first = source.images.files[left_out[0]].name if source.images else f"frame {left_out[0]}"
         reason = "have no pose" if poses.times is None else "are outside the log of poses or in a gap of it"
-        say(f"warning: {source.path}: {len(left_out)} of {total} frames {reason}, and are left out, from {first} on")
+        log.warning(f"{source.path}: {len(left_out)} of {total} frames {reason}, and are left out, from {first} on")
     return frames, poses

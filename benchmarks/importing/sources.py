@@ -13,7 +13,7 @@ from memops import MemopsError
 from ..datasets import layout, video
 from ..datasets.formats import images, order
 from ..datasets.formats.images import ImageFiles
-from ..support.progress import say
+from ..support.messages import log
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts", ".ogv", ".flv", ".gif")
 _MP4_FAMILY = (".mp4", ".mov", ".m4v")
@@ -71,7 +71,9 @@ def _colour_images(folder: Path) -> list[Path]:
     files = images.find(folder)
     colour = [path for path in files if not images.is_depth(path)]
     if 0 < len(colour) < len(files):
-        say(f"note: {folder}: {len(files) - len(colour)} images are 16- or 32-bit grey, and are not taken as frames")
+        log.info(
+            f"note: {folder}: {len(files) - len(colour)} images are 16- or 32-bit grey, and are not taken as frames"
+        )
     return colour or files
 
 

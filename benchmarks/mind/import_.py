@@ -15,7 +15,7 @@ from ..importing import batch
 from ..importing.depth_maps import DepthUnit
 from ..importing.one_clip import Imported, import_clip
 from ..importing.request import BOTH, SPLITS, ImportRequest
-from ..support.progress import say
+from ..support.messages import log
 from . import flags
 
 
@@ -100,7 +100,7 @@ def main(args: Namespace) -> int:
     present = len(outcomes) - imported - len(failed)
     print(f"{len(outcomes)} clips: {imported} imported, {present} already there, {len(failed)} failed", flush=True)
     for outcome in failed:
-        say(f"error: clip '{outcome.name}': {outcome.fault}")
+        log.error(f"clip '{outcome.name}': {outcome.fault}")
     if len(failed) == len(outcomes):
         return 2
     return 1 if failed else 0

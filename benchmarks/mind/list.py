@@ -15,7 +15,7 @@ from ..planning.presets import preset_tree
 from ..planning.request import Request
 from ..planning.resolver import choose
 from ..planning.spec import KINDS
-from ..support.progress import say
+from ..support.messages import log
 from . import flags
 
 _DECLARATIONS = {
@@ -64,5 +64,5 @@ def main(args: Namespace) -> int:
         print()
     print("controls", *(f"{name}: {control.about}" for name, control in CONTROLS.items()), sep="\n  ")
     for fault in registry().faults:
-        say(f"error: {fault}")
+        log.error(f"{fault}")
     return 1 if registry().faults else 0

@@ -2,7 +2,7 @@
 
 from ..report import formats, tables
 from ..report.results import Results
-from ..support.progress import is_speaker, say
+from ..support.messages import is_speaker, log
 
 
 def show(results: Results) -> None:
@@ -11,9 +11,9 @@ def show(results: Results) -> None:
         if results.folder:
             print(f"\nOpen {results.folder / 'report.html'}")
     for row in results.stale or ():
-        say(f"warning: '{row.name}' has left the tables: {row.error}")
+        log.warning(f"'{row.name}' has left the tables: {row.error}")
 
 
 def show_failures(results: Results) -> None:
     for row in results.failures:
-        say(f"error: no score for '{row.name}': {row.error}")
+        log.error(f"no score for '{row.name}': {row.error}")

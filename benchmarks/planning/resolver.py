@@ -19,7 +19,7 @@ from ..datasets import layout
 from ..datasets.base import Dataset
 from ..datasets.folder import Folder
 from ..support.faults import Faults
-from ..support.progress import say
+from ..support.messages import log
 from .presets import FOOTAGE, PRESETS, Tree, changed, overlaid, preset_tree
 from .request import as_tree, name_and_settings
 from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
@@ -127,7 +127,7 @@ def warn_of_unused_defaults(spec: Spec) -> None:
     for section in spec.memory_defaults:
         name = section.removeprefix(_ONE_MEMORY)
         if name not in known:
-            say(f"warning: the data set's defaults for the unknown memory '{name}' are unused. {suggest(name, known)}")
+            log.warning(f"the data set's defaults for the unknown memory '{name}' are unused. {suggest(name, known)}")
 
 
 def _with_checkpoint(tree: Tree, trained: ModelConfig) -> Tree:

@@ -12,7 +12,7 @@ from memops.storage import read_json, write_json
 
 from ..datasets.clip import Clip
 from ..support.damaged_files import read_or_discard
-from ..support.progress import say
+from ..support.messages import log
 from .resolver import choose, preset_of
 from .spec import AUTOMATIC, Spec
 
@@ -44,7 +44,7 @@ def _first_that_works(spec: Spec, clip: Clip, has_depth: bool) -> str:
             try_out(build(choose(preset_of(spec), "teacher", name, {}), spec), clip)
             return name
         except MemopsError as error:
-            say(f"warning: the teacher is {last_resort}, since {name} cannot be had. {one_line(error)}")
+            log.warning(f"the teacher is {last_resort}, since {name} cannot be had. {one_line(error)}")
     return last_resort
 
 

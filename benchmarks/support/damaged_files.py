@@ -6,14 +6,14 @@ from typing import TypeVar
 
 from memops.errors import one_line
 
-from .progress import say
+from .messages import log
 
 T = TypeVar("T")
 
 
 def discard(path: Path, cause: str) -> None:
     cause = cause.removeprefix(f"{path}: ").partition(". ")[0]
-    say(f"warning: {path} is damaged ({cause}), so it is made again")
+    log.warning(f"{path} is damaged ({cause}), so it is made again")
     path.unlink(missing_ok=True)
 
 

@@ -1,6 +1,6 @@
 """Progress bars on a terminal, and a line now and then in a log."""
 
-import os
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,8 @@ from typing import Literal, TypeVar
 
 from rich import progress
 from rich.console import Console
+
+from .messages import is_speaker, log
 
 T = TypeVar("T")
 _LOG_SECONDS = 15
@@ -28,20 +30,10 @@ def shown_as(style: Style) -> Iterator[None]:
         _STYLE.reset(token)
 
 
-def is_speaker() -> bool:
-    """Only one of the processes that `torchrun` started prints."""
-    return os.environ.get("RANK", "0") == "0"
-
-
-def say(message: str) -> None:
-    if is_speaker():
-        print(message, file=sys.stderr, flush=True)
-
-
 @contextmanager
 def bar(title: str, total: int) -> Iterator[Callable[..., None]]:
     """Yields a function to call with how much is done, and perhaps a few words on how it goes."""
-    if _STYLE.get() == "silent":
+    if _STYLE.get() == "silent" or not log.isEnabledFor(logging.INFO):
         yield lambda done, status="": None
         return
     if sys.stderr.isatty() and _STYLE.get() == "bars" and is_speaker():
@@ -58,19 +50,19 @@ def bar(title: str, total: int) -> Iterator[Callable[..., None]]:
     began = spoken = time.monotonic()
     first: tuple[int, float] | None = None
 
-    def log(done: int, status: str = "") -> None:
+    def report(done: int, status: str = "") -> None:
         nonlocal spoken, first
         status = status and f"; {status}"
         now = time.monotonic()
         first = first or (done, now)  # a resumed stage does not start from zero
         if done == total:
-            say(f"{title}: {done}/{total} in {timedelta(seconds=round(now - began))}{status}")
+            log.info(f"{title}: {done}/{total} in {timedelta(seconds=round(now - began))}{status}")
         elif now - spoken >= _LOG_SECONDS and done > first[0]:
             left = (total - done) * (now - first[1]) / (done - first[0])
-            say(f"{title}: {done}/{total}, about {timedelta(seconds=round(left))} left{status}")
+            log.info(f"{title}: {done}/{total}, about {timedelta(seconds=round(left))} left{status}")
             spoken = now
 
-    yield log
+    yield report
 
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:

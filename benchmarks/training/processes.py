@@ -3,7 +3,6 @@
 import functools
 import gc
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from memops.errors import MemopsError, one_line
 from memops.learner import Learner
 
+from ..support.messages import log
 from .acceleration import recompute_blocks
 from .config import TrainConfig
 
@@ -101,7 +101,7 @@ class Cluster:
             yield
         except Exception as error:
             if self.size > 1:  # the others may take hours to get here
-                print(f"error in process {self.rank}: {one_line(error)}", file=sys.stderr, flush=True)
+                log.error(f"in process {self.rank}: {one_line(error)}", extra={"from_any_process": True})
             self.gather(one_line(error))
             self.in_step = True
             raise

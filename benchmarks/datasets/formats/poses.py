@@ -1,5 +1,6 @@
 """The formats of poses, what each fixes, and what it leaves for the user to say."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from memops import MemopsError
 from memops.errors import suggest
 from memops.interfaces import Size
 
-from ...support.progress import say
+from ...support.messages import log
 from . import units
 from .colmap import read_colmap
 from .matrices import read_matrices
@@ -125,7 +126,7 @@ def read_unscaled(path: Path, options: PoseOptions, size: Size) -> Poses:
     """The poses in the file's own unit, for frames of `size`."""
     poses = options.rules.read(path, _convention(options, size), size)
     for warning in poses.warnings:
-        say(f"warning: {path}: {warning}")
+        log.warning(f"{path}: {warning}")
     return poses
 
 
@@ -142,9 +143,10 @@ def scale_of(poses: Poses, options: PoseOptions, path: Path) -> float:
     scale = given or poses.unit or options.rules.unit
     assert scale is not None
     if options.rules.scale_free:
-        say(
-            f"{'note' if given else 'warning'}: {path}: the {options.format} format has no metric scale. As read, the "
-            f"camera typically moves {step * scale:.2g} m a frame. If that is unlikely, {_STEP_OFFER}"
+        log.log(
+            logging.INFO if given else logging.WARNING,
+            f"{'note: ' if given else ''}{path}: the {options.format} format has no metric scale. As read, the "
+            f"camera typically moves {step * scale:.2g} m a frame. If that is unlikely, {_STEP_OFFER}",
         )
     return scale
 
