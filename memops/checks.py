@@ -21,9 +21,14 @@ def _refuse(wrong: Tensor, fault: str) -> None:
         raise MemopsError(f"camera {camera}{where} {fault}")
 
 
+def check_finite_poses(c2w: Tensor) -> None:
+    """Refuse matrices [B, T, 4, 4] that hold NaN or infinity."""
+    _refuse(~c2w.isfinite().flatten(2).all(2), "is not finite: its pose holds NaN or infinity")
+
+
 def check_poses(c2w: Tensor) -> None:
     """Refuse matrices [B, T, 4, 4] that are not rigid motions."""
-    _refuse(~c2w.isfinite().flatten(2).all(2), "is not finite")
+    check_finite_poses(c2w)
     identity = torch.eye(4, dtype=c2w.dtype, device=c2w.device)
     odd_row = (c2w[..., 3, :] - identity[3]).abs().amax(-1) > 1e-4
     plain_column = (c2w[..., 3] - identity[3]).abs().amax(-1) <= 1e-4
