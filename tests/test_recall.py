@@ -146,10 +146,9 @@ def test_a_faulty_memory_costs_no_other_its_row_and_a_folder_keeps_its_rows(tmp_
 
 
 def test_the_suite_gives_a_row_for_each_task_after_the_same_history(tmp_path):
-    assert (
-        mind("recall", "--data", "suite", "--memory", "uniform", *SMALL, "--set", "data.gap=50", "--out", tmp_path) == 0
-    )
-    assert [row["task"] for row in results(tmp_path)["rows"]] == ["room", "walls", "gap", "change", "noise"]
+    tasks = ["--set", "data.gap=50", "--set", 'data.tasks=["room","walls","gap","change","scale"]']
+    assert mind("recall", "--data", "suite", "--memory", "uniform", *SMALL, *tasks, "--out", tmp_path) == 0
+    assert [row["task"] for row in results(tmp_path)["rows"]] == ["room", "walls", "gap", "change", "scale"]
     assert "after 90 latents" in results(tmp_path)["notes"][0]
 
 

@@ -17,14 +17,20 @@ from benchmarks.datasets.video import VideoInfo
 from benchmarks.datasets.worlds.change import Change
 from benchmarks.datasets.worlds.clips import RoomWorld, walking_cameras
 from benchmarks.datasets.worlds.gap import PLACE_ENDS, Gap
+from benchmarks.datasets.worlds.light import Light
 from benchmarks.datasets.worlds.noise import Noise
+from benchmarks.datasets.worlds.parallax import Parallax
 from benchmarks.datasets.worlds.rendering import Rendering
+from benchmarks.datasets.worlds.scale import Scale
 from benchmarks.datasets.worlds.suite import Suite
 from benchmarks.datasets.worlds.walls import Walls
+from benchmarks.provenance.fingerprints import fingerprint
+from memops import MemopsError
 from memops.geometry import cell_centres, project, unproject
 
 SIZE = (24, 32)
-WORLDS = [Walls, Gap, Change, Noise]
+WORLDS = [Walls, Gap, Change, Noise, Parallax, Light, Scale]
+TASKS = ["room", *(kind.task for kind in WORLDS)]
 
 
 def clips(kind, count=2, split="validation", context=None, seed=0, size=SIZE, **settings):
@@ -109,6 +115,48 @@ def test_noise_changes_nothing_of_the_room_but_the_poses_that_are_given():
     assert len({room.digest, noisy.digest, noisier.digest}) == 3
 
 
+def depths(clip):
+    return torch.stack(list(clip.footage.depth()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "none"), [(Parallax, {"crates": 0}), (Light, {"light": 0.0}), (Scale, {"scale": 1.0})]
+)
+def test_a_world_without_its_one_thing_is_the_room(kind, none):
+    room, plain = clips(Suite, 1, tasks=("room",))[0], clips(kind, 1, **none)[0]
+    assert pixels(plain).equal(pixels(room)) and depths(plain).equal(depths(room))
+    assert plain.cameras.c2w.equal(room.cameras.c2w) and all(map(torch.equal, plain.focus(), room.focus()))
+
+
+def test_parallax_has_near_things_that_the_walker_never_touches():
+    crowded = torch.cat([depths(clip) for clip in clips(Parallax, 4)])
+    empty = torch.cat([depths(clip) for clip in clips(RoomWorld, 4)])
+    assert (crowded <= empty).all() and crowded.min() > 0.2
+    assert (crowded < 1.5).float().mean() > 0.1 > 5 * (empty < 1.5).float().mean()
+
+
+def test_light_drifts_and_flickers_until_the_mark_and_then_holds():
+    room, lit = (clips(kind, 1, context=400, size=(6, 8))[0] for kind in (RoomWorld, Light))
+    ratios = (pixels(lit) / pixels(room)).masked_fill(pixels(lit) == 255, torch.nan)
+    red, green, blue = ratios.flatten(1, 2).nanmedian(1).values.log().nan_to_num().unbind(1)
+    for gain, drift, flicker in ((green, 0.2, 0.08), ((red - blue) / 2, 0.08, 0.02)):
+        assert float(gain[:400].view(-1, 10).mean(1).std()) == pytest.approx(drift, rel=0.4)
+        assert flicker < gain[:400].diff().std() / 2**0.5 < 1.4 * flicker
+        assert gain[400:].std() < 0.01
+    assert depths(lit).equal(depths(room))
+
+
+def test_scale_changes_the_unit_of_poses_and_depths_alike():
+    factors = []
+    for room, scaled in zip(*(clips(kind, 16, context=8, size=(6, 8)) for kind in (RoomWorld, Scale))):
+        factors.append(factor := float(scaled.cameras.positions.norm() / room.cameras.positions.norm()))
+        assert pixels(scaled).equal(pixels(room)) and scaled.cameras.rotations.equal(room.cameras.rotations)
+        assert torch.allclose(scaled.cameras.positions, factor * room.cameras.positions)
+        assert torch.allclose(depths(scaled), factor * depths(room))
+    assert torch.allclose(visibility.depth_maps(scaled, 4), factor * visibility.depth_maps(room, 4))
+    assert max(factors) / min(factors) > 100
+
+
 @pytest.mark.parametrize("gap", [1, 16, 64, 256])
 def test_no_pixel_of_the_place_is_shown_during_a_gap(gap):
     for clip in clips(Gap, 4, gap=gap, size=(12, 16)):
@@ -155,10 +203,27 @@ def test_a_buildings_depth_is_where_a_marched_ray_leaves_free_space():
 
 
 @pytest.mark.parametrize(
-    ("kind", "other"), [(Walls, {"rooms": 9}), (Gap, {"gap": 9}), (Change, {"changes": 9}), (RoomWorld, {"seed": 9})]
+    ("kind", "setting"),
+    [
+        (Walls, "rooms"),
+        (Gap, "gap"),
+        (Change, "changes"),
+        (RoomWorld, "seed"),
+        (Parallax, "crates"),
+        (Light, "light"),
+        (Scale, "scale"),
+    ],
 )
-def test_a_digest_changes_with_the_pixels(kind, other):
-    ways = [{}, other, {"seed": 1}, {"split": "train"}, {"split": "mem_test"}, {"context": 70}, {"size": (12, 16)}]
+def test_a_digest_changes_with_the_pixels(kind, setting):
+    ways = [
+        {},
+        {setting: 9},
+        {"seed": 1},
+        {"split": "train"},
+        {"split": "mem_test"},
+        {"context": 70},
+        {"size": (12, 16)},
+    ]
     digests = [clip.footage.digest for way in ways for clip in clips(kind, **way)]
     assert len(set(digests)) == len(digests)
     assert clips(kind)[0].digest == clips(kind)[0].digest
@@ -184,23 +249,37 @@ def test_a_run_on_the_suite_scores_each_task_and_its_pixels(tmp_path):
     words = ["--steps", 2, "--metrics", "psnr,task_psnr", *short, "--set", "monitor.clips=0", "--out", tmp_path]
     assert mind("--data", "suite", "--memory", "recent", *words) == 0
     found = {row["task"]: row["metrics"] for row in results(tmp_path)["rows"] if row["name"] == "recent"}
-    assert list(found) == ["room", "walls", "gap", "change", "noise"]
+    assert list(found) == TASKS
     assert found["noise"]["task_psnr"] != found["noise"]["psnr"]
 
 
 def test_the_suite_holds_each_worlds_own_clips():
     suite = clips(Suite, 2, "mem_test")
-    for task, kind in {"room": RoomWorld, "walls": Walls, "gap": Gap, "change": Change, "noise": Noise}.items():
+    for task, kind in zip(TASKS, [RoomWorld, *WORLDS]):
         own = [(clip.name, clip.digest) for clip in clips(kind, 2, "mem_test")]
         assert [(clip.name, clip.digest) for clip in suite if clip.task == task] == own
-    assert len({clip.name for clip in suite}) == 10
+    assert len({clip.name for clip in suite}) == 16
 
 
 def test_the_suite_trains_on_an_even_mixture_and_tests_on_other_scenes():
-    train = clips(Suite, 10, "train")
-    assert sorted(clip.task for clip in train) == sorted(2 * ["room", "walls", "gap", "change", "noise"])
-    tests = [clip for split in ("validation", "mem_test") for clip in clips(Suite, 1, split) if clip.task != "noise"]
-    assert len({next(clip.pixels()).numpy().tobytes() for clip in train + tests}) == 18
+    train = clips(Suite, 16, "train")
+    assert sorted(clip.task for clip in train) == sorted(2 * TASKS)
+    own_scenes = ("room", "walls", "gap", "change")
+    tests = [clip for split in ("validation", "mem_test") for clip in clips(Suite, 1, split, tasks=own_scenes)]
+    assert len({next(clip.pixels()).numpy().tobytes() for clip in train + tests}) == 24
+
+
+def test_the_first_five_tasks_are_as_they_were_released():
+    five = tuple(TASKS[:5])
+    found = [clips(Suite, count, split, tasks=five) for count, split in ((5, "train"), (1, "mem_test"))]
+    content = [(clip.name, clip.footage.digest) for split in found for clip in split]
+    assert fingerprint(content) == "382f20b6fed6a27d7ee7d320"
+
+
+@pytest.mark.parametrize("tasks", [(), ("room", "paralax")])
+def test_the_suite_refuses_tasks_that_it_lacks(tasks):
+    with pytest.raises(MemopsError, match="some of room, walls"):
+        Suite.Config(tasks=tasks)
 
 
 def test_the_room_is_as_it_was_released():

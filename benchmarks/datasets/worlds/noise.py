@@ -13,10 +13,9 @@ from memops.config import between
 
 from ..base import ClipOptions
 from ..clip import Clip
-from .clips import make_clip
 from .focus import focused
 from .rendering import Rendering
-from .world import World
+from .world import RoomVariant
 
 _JITTER_DEGREES, _JITTER_METRES = 1.0, 0.02
 """Standard deviations about and along each axis, drawn anew for every frame."""
@@ -61,7 +60,7 @@ def _near_edges(footage: Rendering, mark: int) -> Iterator[Tensor]:
         yield (largest(image) + largest(-image)).amax(0) >= _EDGE_CONTRAST
 
 
-class Noise(World):
+class Noise(RoomVariant):
     """The very clips of `room`, with poor poses before the mark and after it."""
 
     Config = NoiseConfig
@@ -69,7 +68,7 @@ class Noise(World):
     label = "built-in world: noise (not MIND)"
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
-        clip = make_clip(attrs.evolve(options.world, validation=False), "1st", split, number, options.size)
+        clip, _ = self.in_room(split, number, options)
         given = perturbed(self.random(split, number, options, "noise"), clip.cameras, self.config.noise)
-        clip = attrs.evolve(clip, name=self.name(split, number), cameras=given, true_cameras=clip.cameras)
+        clip = attrs.evolve(clip, cameras=given, true_cameras=clip.cameras)
         return focused(clip, _near_edges)

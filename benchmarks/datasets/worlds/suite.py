@@ -1,4 +1,4 @@
-"""`suite`: train once on a mixture of five worlds, and test on each."""
+"""`suite`: train once on a mixture of worlds, and test on each."""
 
 import attrs
 
@@ -11,16 +11,11 @@ from . import change, walls
 from .clips import make_clip
 from .focus import focused, seen_before
 from .gap import Gap, GapConfig
+from .light import Light, LightConfig
 from .noise import Noise, NoiseConfig
+from .parallax import Parallax, ParallaxConfig
+from .scale import Scale, ScaleConfig
 from .world import World
-
-
-@attrs.frozen(slots=False)
-class SuiteConfig(NoiseConfig, change.ChangeConfig, GapConfig, walls.WallsConfig):
-    """The settings of all its worlds."""
-
-    same_context: bool = False
-    """Give every task `world.context` frames before the mark, of which a `gap` is a part."""
 
 
 class _Room(World):
@@ -39,12 +34,33 @@ _WORLDS: dict[type[World], int] = {
     Gap: 1,
     change.Change: change.CONTEXT_TIMES,
     Noise: 1,
+    Parallax: 1,
+    Light: 1,
+    Scale: 1,
 }
 """Each world, and how many times `world.context` its own context is."""
+_TASKS = tuple(kind.task for kind in _WORLDS)
+
+
+@attrs.frozen(slots=False)
+class SuiteConfig(
+    ScaleConfig, LightConfig, ParallaxConfig, NoiseConfig, change.ChangeConfig, GapConfig, walls.WallsConfig
+):
+    """The settings of all its worlds."""
+
+    same_context: bool = False
+    """Give every task `world.context` frames before the mark, of which a `gap` is a part."""
+    tasks: tuple[str, ...] = attrs.field(default=_TASKS)
+    """The worlds to train and test on."""
+
+    @tasks.validator
+    def _check_tasks(self, _: object, tasks: tuple[str, ...]) -> None:
+        if not tasks or not set(tasks) <= set(_TASKS):
+            raise MemopsError(f"tasks must be some of {', '.join(_TASKS)}, not {list(tasks)}")
 
 
 class Suite(Dataset):
-    """Five tasks: room, walls, gap, change and noise. Each has `world.test_clips`; they share `world.train_clips`."""
+    """Eight worlds as tasks of one model. Each has `world.test_clips`; they share `world.train_clips`."""
 
     Config = SuiteConfig
     label = "diagnostic suite (not MIND)"
@@ -65,11 +81,11 @@ class Suite(Dataset):
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
         tasks = []
-        for kind in _WORLDS:
+        for kind in (kind for kind in _WORLDS if kind.task in self.config.tasks):
             world = attrs.evolve(options.world, context=self._context(kind, options.world.context))
             tasks.append((kind(self.config), attrs.evolve(options, world=world)))
         if split == TRAIN:
-            # No two share a number, since `noise` would repeat the pictures of `room`.
+            # No two share a number, since several worlds would repeat the pictures of `room`.
             numbered = [(number, *tasks[number % len(tasks)]) for number in range(options.world.train_clips)]
         else:
             numbered = [(number, *task) for number in range(options.world.test_clips) for task in tasks]

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+import attrs
 import numpy as np
 import torch
 
@@ -12,7 +13,8 @@ from ...provenance.fingerprints import fingerprint
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip
 from ..video import VideoInfo
-from .clips import FPS, PREFIX, clip_count, walking_cameras
+from .clips import FPS, PREFIX, clip_count, make_clip, walking_cameras
+from .focus import focused, seen_before
 from .rendering import Rendering, Scene
 
 VERSION = 1
@@ -49,3 +51,18 @@ class World(Dataset):
         footage = Rendering(scene, cameras, None, VideoInfo(len(cameras), options.size, FPS), fingerprint(VERSION, key))
         mark = len(cameras) - world.future
         return Clip(self.name(split, number), footage, cameras, torch.from_numpy(actions), mark, self.caption)
+
+
+class RoomVariant(World):
+    """A world that alters the very clips of `room`, so that the two can be compared clip by clip."""
+
+    def in_room(self, split: str, number: int, options: ClipOptions) -> tuple[Clip, Rendering]:
+        """Make the clip of `room` with that number, under this world's name. Return it with its footage."""
+        clip = make_clip(attrs.evolve(options.world, validation=False), "1st", split, number, options.size)
+        assert isinstance(clip.footage, Rendering)
+        return attrs.evolve(clip, name=self.name(split, number)), clip.footage
+
+    def refilmed(self, clip: Clip, footage: Rendering, scene: Scene, amount: float) -> Clip:
+        """Film another scene along the clip's path. The task is all the surface that the context showed."""
+        digest = fingerprint(VERSION, self.task, footage.digest, amount)
+        return focused(attrs.evolve(clip, footage=attrs.evolve(footage, scene=scene, digest=digest)), seen_before)
