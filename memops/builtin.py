@@ -58,6 +58,9 @@ def memops_datasets() -> dict[str, Lazy]:
         "gap": Lazy("benchmarks.datasets.worlds.gap", "Gap"),
         "change": Lazy("benchmarks.datasets.worlds.change", "Change"),
         "noise": Lazy("benchmarks.datasets.worlds.noise", "Noise"),
+        "parallax": Lazy("benchmarks.datasets.worlds.parallax", "Parallax"),
+        "light": Lazy("benchmarks.datasets.worlds.light", "Light"),
+        "scale": Lazy("benchmarks.datasets.worlds.scale", "Scale"),
         "suite": Lazy("benchmarks.datasets.worlds.suite", "Suite"),
         "doom": Lazy("benchmarks.datasets.doom", "Doom"),
     }
