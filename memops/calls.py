@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import attrs
+import torch
 from torch import Tensor
 
+from .checks import check_finite_poses
 from .errors import MemopsError
 from .values import Cameras, Frames, Tokens
 
@@ -15,15 +18,50 @@ if TYPE_CHECKING:
 _EMPTY = "the history is empty. Write at least one frame before the first read."
 
 
-def _batches(state: Any) -> Iterator[int]:
-    """The batch size of each value type in a state. A bare tensor could have any layout."""
-    if isinstance(state, Frames):
-        yield len(state.latents)
-    elif isinstance(state, Cameras):
-        yield len(state.c2w)
-    elif isinstance(state, (dict, list, tuple)):
+def _leaves(state: Any) -> Iterator[Any]:
+    if isinstance(state, (dict, list, tuple)):
         for part in state.values() if isinstance(state, dict) else state:
-            yield from _batches(part)
+            yield from _leaves(part)
+    else:
+        yield state
+
+
+def _batches(state: Any) -> Iterator[int]:
+    """Yield the batch size of each value type in a state. A bare tensor could have any layout."""
+    for leaf in _leaves(state):
+        if isinstance(leaf, Frames):
+            yield len(leaf.latents)
+        elif isinstance(leaf, Cameras):
+            yield len(leaf.c2w)
+
+
+def _written(state: Any) -> int:
+    """Count the frames that wrote a state, by the note on its frames, or else by the highest index that it holds."""
+    count = 0
+    for leaf in _leaves(state):
+        if isinstance(leaf, Frames) and leaf.written is not None:
+            return leaf.written
+        if isinstance(leaf, Frames) and len(leaf):
+            count = max(count, int(leaf.indices().max()) + 1)
+        elif isinstance(leaf, Tokens) and leaf.source is not None and len(leaf):
+            count = max(count, int(leaf.source.max()) + 1)
+    return count
+
+
+def _with_count(state: Any, written: int) -> Any:
+    """Note the history's length on a state's frames, since a memory may have dropped the newest."""
+    if isinstance(state, Frames):
+        return attrs.evolve(state, written=written)
+    if type(state) is dict:
+        return {key: _with_count(part, written) for key, part in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(_with_count(part, written) for part in state)
+    return state
+
+
+def _check_poses(cameras: Cameras) -> None:
+    if not torch.compiler.is_compiling():  # reading values would end the graph
+        check_finite_poses(cameras.c2w)
 
 
 def _check_batch(state: Any, batch: int, what: str) -> None:
@@ -38,6 +76,7 @@ def _check_batch(state: Any, batch: int, what: str) -> None:
 def _check_frames(frames: Any, memory: "MemoryOperator") -> None:
     if not isinstance(frames, Frames):
         raise MemopsError(f"write takes memops.Frames, not {type(frames).__name__}")
+    _check_poses(frames.cameras)
     shape = tuple(frames.latents.shape[2:])
     if shape != tuple(memory.latent_shape):
         raise MemopsError(f"this memory was built for latents of shape {tuple(memory.latent_shape)}, not {shape}")
@@ -53,6 +92,7 @@ def check_target(target: Any) -> None:
         raise MemopsError(f"the targets must be memops.Cameras, not {type(target).__name__}")
     if not len(target):
         raise MemopsError("there are no target cameras. Give at least one.")
+    _check_poses(target)
 
 
 def _check_token_shapes(tokens: Any, memory: "MemoryOperator", batch: int) -> None:
@@ -68,11 +108,19 @@ def _check_token_shapes(tokens: Any, memory: "MemoryOperator", batch: int) -> No
 
 
 def check_tokens(tokens: Any, memory: "MemoryOperator", batch: int) -> Tokens:
-    """What `read` returned, if the backbone can use it."""
+    """Return what `read` returned, if the backbone can use it.
+
+    Values on a GPU are not read, which would wait for it. NaN there shows in the loss or the latents.
+    """
     _check_token_shapes(tokens, memory, batch)
-    if not tokens.values.is_meta and not (tokens.values.isfinite().all() and tokens.positions.isfinite().all()):
-        raise MemopsError("read returned NaN or infinity")
+    if tokens.values.device.type == "cpu":
+        check_finite_tokens(tokens)
     return tokens
+
+
+def check_finite_tokens(tokens: Tokens) -> None:
+    if not (tokens.values.isfinite().all() and tokens.positions.isfinite().all()):
+        raise MemopsError("read returned NaN or infinity")
 
 
 def check_losses(losses: Any) -> dict[str, Tensor]:
@@ -90,14 +138,20 @@ def check_losses(losses: Any) -> dict[str, Tensor]:
 def _checked_write(write: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(write)
     def checked(self: "MemoryOperator", state: Any, frames: Frames, *args: Any, **kwargs: Any) -> Any:
-        if type(self).write is checked:  # a subclass may hand `super().write` whatever it likes
-            _check_frames(frames, self)
-            _check_batch(state, len(frames.latents), "new frames")
-            if not len(frames):
-                if state is None:
-                    raise MemopsError(_EMPTY)
-                return state
-        return write(self, state, frames, *args, **kwargs)
+        if type(self).write is not checked:  # a subclass may hand `super().write` whatever it likes
+            return write(self, state, frames, *args, **kwargs)
+        _check_frames(frames, self)
+        _check_batch(state, len(frames.latents), "new frames")
+        if not len(frames):
+            if state is None:
+                raise MemopsError(_EMPTY)
+            return state
+        written = frames.written
+        if written is None:  # otherwise they come from an outer memory, and have their indices
+            start = _written(state)
+            written = start + len(frames)
+            frames = attrs.evolve(frames.numbered(start), written=written)
+        return _with_count(write(self, state, frames, *args, **kwargs), written)
 
     return checked
 

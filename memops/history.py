@@ -40,4 +40,4 @@ def extend(history: Frames, frames: Frames) -> Frames:
     """The same values as `Frames.cat([history, frames])`."""
     if torch.compiler.is_compiling():
         return Frames.cat([history, frames])
-    return Frames._join([history, frames], _append)
+    return Frames._join(Frames._completed([history, frames], dim=1), _append)

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
-import attrs
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +11,7 @@ from .calls import check_calls
 from .component import Component
 from .errors import MemopsError
 from .history import extend
-from .values import Cameras, Frames, Index, Tokens, take
+from .values import Cameras, Frames, Index, Tokens
 
 LatentShape = tuple[int, int, int]
 Size = tuple[int, int]
@@ -59,7 +58,13 @@ class MemoryOperator(Component, nn.Module, ABC):
         """Fill parameters and buffers from the backbone, once, before training. Loading a checkpoint skips this."""
 
     def write(self, state: Any, frames: Frames, embed: Embed) -> Any:
-        """The state after seeing `frames`. By default it is all the frames so far."""
+        """Return the state after seeing `frames`. By default it is all the frames so far.
+
+        The frames know their indices in the whole history, and keep them through `cat` and `take`. So a bounded bank is
+
+            bank = super().write(state, frames, embed)
+            return bank.take(prune(bank.cameras, 64))
+        """
         return frames.clone() if state is None else extend(state, frames)
 
     @abstractmethod
@@ -94,22 +99,13 @@ class MemoryOperator(Component, nn.Module, ABC):
         chosen = frames.take(places)
         values = embed.patches(chosen.latents)
         start = self.budget // (values.shape[2] * values.shape[3]) - len(chosen)
-        return Tokens.from_grid(values, start, chosen.cameras, take(frames.indices(), places))
+        return Tokens.from_grid(values, start, chosen.cameras, chosen.indices())
 
     def keep_ends(self, state: Frames | None, frames: Frames, *, newest: int, first: int = 0) -> Frames:
-        """For a bounded `write`: of `state` and then `frames`, the `first` few and the `newest`, at least one.
-
-        The result's `source` has their indices in the whole history, and `select` passes those on.
-        """
+        """Keep the `first` few and the `newest` frames, at least one, of `state` and then `frames`."""
         if newest < 1 or first < 0:
             raise MemopsError(f"keep_ends needs newest ≥ 1 and first ≥ 0, not {newest} and {first}")
-        source = torch.arange(len(frames), device="cpu").expand(len(frames.latents), -1)
-        if state is None:
-            history = attrs.evolve(frames, source=source)
-        else:
-            known = state.indices()
-            later = attrs.evolve(frames, source=known[:, -1:] + 1 + source)
-            history = Frames.cat([attrs.evolve(state, source=known), later])
+        history = frames if state is None else Frames.cat([state, frames])
         places = torch.arange(len(history), device="cpu")
         return history.take(places[(places < first) | (places >= len(history) - newest)])
 

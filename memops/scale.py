@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_finite_poses
+from .errors import MemopsError
 from .values import Cameras, Frames
 
 USUAL_DEPTH = 4.0
@@ -28,15 +29,15 @@ _DIGITS = 9
 
 
 def _only_jitters(positions: np.ndarray, lengths: np.ndarray) -> bool:
-    """Tell whether positions [T, 3] scatter about one spot, by von Neumann's ratio.
+    """Tell whether positions [T, 3] differ by rounding alone, or scatter about one spot by von Neumann's ratio.
 
     Independent errors have a variance of half their mean squared step. A camera that goes somewhere has more.
     """
+    if lengths.max() <= _ROUNDING * np.abs(positions).max():
+        return True
     count = np.count_nonzero(lengths)
-    if count < _FEWEST_TO_TELL:
-        return False
     ratio = 2 * np.square(positions - positions.mean(0)).sum() / np.square(lengths).sum()
-    return bool(ratio < 1 + _STANDARD_ERRORS / math.sqrt(count))
+    return bool(count >= _FEWEST_TO_TELL and ratio < 1 + _STANDARD_ERRORS / math.sqrt(count))
 
 
 def _sustained(steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -54,11 +55,13 @@ def usual_step(positions: np.ndarray, start: int = 0) -> float | None:
     """
     steps = np.diff(positions, axis=0)
     lengths = np.linalg.norm(steps, axis=1)
-    lengths[lengths <= _ROUNDING * np.abs(positions[1:]).max(1, initial=0)] = 0
-    if not lengths[start:].any() or _only_jitters(positions, lengths):
+    if not lengths[start:].any():
         return None
-    steps, lengths = steps[start:], lengths[start:]
     sustained = _sustained(steps, lengths)
+    is_steady = 2 * sustained.sum() > np.count_nonzero(lengths)
+    if not is_steady and _only_jitters(positions, lengths):
+        return None
+    lengths, sustained = lengths[start:], sustained[start:]
     ordered = np.sort(lengths[sustained] if sustained.any() else lengths)
     distance = ordered.cumsum()
     # Just past the half, so that rounding never decides between two steps.
@@ -104,6 +107,18 @@ class Ruler:
         unit = path.new_tensor(units)
         origin = path[:, 0] * unit.isinf()[:, None] if self.origin is None else self.origin
         return attrs.evolve(self, unit=unit, origin=origin, standing=path.clone() if unit.isinf().any() else None)
+
+    def fixed(self, unit: float) -> "Ruler":
+        """Return a ruler for poses in which a metre is known to be `unit` long."""
+        if not 0 < unit < math.inf:
+            raise MemopsError(f"unit is a metre's length in the poses, so it must be positive and finite, not {unit}")
+        origin = torch.zeros(1, 3, dtype=torch.float64, device="cpu")
+        return attrs.evolve(self, unit=origin.new_tensor([unit]), origin=origin, standing=None)
+
+    def agrees_with(self, other: "Ruler") -> bool:
+        """Tell whether two rulers that have seen cameras convert alike."""
+        pairs = ((self.unit, other.unit), (self.origin, other.origin))
+        return all(mine is not None and theirs is not None and mine.equal(theirs) for mine, theirs in pairs)
 
     def cameras(self, cameras: Cameras) -> Cameras:
         """Convert cameras to metres."""

@@ -62,11 +62,16 @@ class _Series:
 
     @classmethod
     def cat(cls, parts: Sequence[Self], dim: int = 1) -> Self:
-        """Join along time, or with `dim=0` along the batch. A field that any part lacks is left out.
+        """Join along time, or with `dim=0` along the batch.
 
-        Depth alone is kept, as 0 in the parts that have none.
+        Depth, sources and tokens' cameras are kept if any part has them. Actions are kept if all parts do.
         """
-        return cls._join(parts, lambda tensors: torch.cat(list(tensors), dim))
+        return cls._join(cls._completed(parts, dim), lambda tensors: torch.cat(list(tensors), dim))
+
+    @classmethod
+    def _completed(cls, parts: Sequence[Self], dim: int) -> Sequence[Self]:
+        """Fill in the fields that only some parts have, and that joining must not lose."""
+        return parts
 
     @classmethod
     def _join(cls, parts: Sequence[Self], concatenate: Concatenate) -> Self:
@@ -166,7 +171,8 @@ class Frames(_Series):
     actions: [B, T, 4] codes for (ws, ad, ud, lr): 0 idle, 1 forward, left, up or left, 2 the opposite.
     observed: [B, T], false for frames that the model generated.
     depth: [B, T, H, W] z-depth in metres at each latent cell, and 0 where it is unknown.
-    source: [B, T], each frame's index in the whole history, where these frames are only a part of it.
+    source: [B, T], each frame's index in the whole history; None stands for 0, 1, 2, ... `take` and `cat` keep it.
+    written: how many frames that history has had. It is set on what a memory's `write` gets and returns.
     """
 
     latents: Tensor
@@ -175,6 +181,7 @@ class Frames(_Series):
     observed: Tensor
     depth: Tensor | None
     source: Tensor | None
+    written: int | None = attrs.field(kw_only=True)
 
     def __init__(
         self,
@@ -184,6 +191,8 @@ class Frames(_Series):
         observed: Any = attrs.NOTHING,
         depth: Tensor | None = None,
         source: Tensor | None = None,
+        *,
+        written: int | None = None,
     ) -> None:
         if not isinstance(cameras, Cameras):
             raise MemopsError(f"Frames.cameras must be memops.Cameras, not {type(cameras).__name__}")
@@ -198,8 +207,9 @@ class Frames(_Series):
             _expect("Frames.depth", depth, batch, count, "h", "w")
         if source is not None:
             _expect("Frames.source", source, batch, count)
-        observed = _on_host(observed)
-        self._fill(latents=latents, cameras=cameras, actions=actions, observed=observed, depth=depth, source=source)
+            source = _on_host(source)
+        self._fill(latents=latents, cameras=cameras, actions=actions, observed=_on_host(observed), depth=depth)
+        self._fill(source=source, written=written)
 
     def __len__(self) -> int:
         return self.latents.shape[1]
@@ -210,17 +220,49 @@ class Frames(_Series):
             return self.source
         return torch.arange(len(self), device="cpu").expand(len(self.latents), -1)
 
+    def numbered(self, start: int | Tensor = 0) -> "Frames":
+        """Give these frames the indices from `start` on, which may be [B, 1]."""
+        source = start + torch.arange(len(self), device="cpu").expand(len(self.latents), -1)
+        return Frames(self.latents, self.cameras, self.actions, self.observed, self.depth, source)
+
+    def next_index(self) -> int | Tensor:
+        """Find the index of the frame that follows this history, as a number or as [B, 1]."""
+        if self.written is not None:
+            return self.written
+        if isinstance(self.source, Tensor) and len(self):
+            return self.source.amax(1, keepdim=True) + 1
+        return len(self)
+
+    def take(self, index: Index) -> "Frames":
+        """Pick the frames at a slice, at [K] indices, or at [B, K] indices. They keep their place in the history."""
+        whole = self if isinstance(self.source, Tensor) else self.numbered()
+        return whole._map(lambda tensor: take(tensor, index))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        mapped = super()._map(change)
+        mapped._fill(written=self.written)
+        return mapped
+
     @classmethod
     def _join(cls, parts: Sequence[Self], concatenate: Concatenate) -> Self:
-        """Depth is 0 in the parts that have none."""
-        known = next((part.depth for part in parts if part.depth is not None), None)
-        if known is None:
-            return super()._join(parts, concatenate)
-        filled = []
+        joined = super()._join(parts, concatenate)
+        counts = [part.written for part in parts if part.written is not None]
+        joined._fill(written=max(counts) if len(counts) == len(parts) else None)
+        return joined
+
+    @classmethod
+    def _completed(cls, parts: Sequence["Frames"], dim: int) -> Sequence["Frames"]:
+        """Depth is 0 in the parts that have none, and frames without indices follow the part before them."""
+        depth = next((part.depth for part in parts if part.depth is not None), None)
+        has_sources = any(isinstance(part.source, Tensor) for part in parts)
+        completed: list[Frames] = []
         for part in parts:
-            unknown = known.new_zeros(*part.observed.shape, *known.shape[2:])
-            filled.append(attrs.evolve(part, depth=unknown) if part.depth is None else part)
-        return super()._join(filled, concatenate)
+            if depth is not None and part.depth is None:
+                part = attrs.evolve(part, depth=depth.new_zeros(*part.observed.shape, *depth.shape[2:]))
+            if has_sources and not isinstance(part.source, Tensor):
+                part = part.numbered(completed[-1].next_index() if completed and dim else 0)
+            completed.append(part)
+        return completed
 
 
 @attrs.frozen(eq=False, init=False)
@@ -231,26 +273,53 @@ class Tokens(_Series):
     positions: [B, N, 3] as float (time, row, column). With a budget of M frames, targets start at time M.
     cameras: N cameras, the one that each token was seen from.
     source: [B, N], each token's index in the history, or -1.
+    has_camera: [B, N], false where a token was seen from no camera, and its entry in `cameras` only fills the place.
+        None means that all have one.
     """
 
     values: Tensor
     positions: Tensor
     cameras: Cameras | None
     source: Tensor | None
+    has_camera: Tensor | None
 
     def __init__(
-        self, values: Tensor, positions: Tensor, cameras: Cameras | None = None, source: Tensor | None = None
+        self,
+        values: Tensor,
+        positions: Tensor,
+        cameras: Cameras | None = None,
+        source: Tensor | None = None,
+        has_camera: Tensor | None = None,
     ) -> None:
-        self._fill(values=values, positions=positions, cameras=cameras, source=source)
+        self._fill(values=values, positions=positions, cameras=cameras, source=source, has_camera=has_camera)
         _expect("Tokens.values", self.values, "B", "N", "d")
         _expect("Tokens.positions", self.positions, *self.values.shape[:2], 3)
         times = None if self.cameras is None else self.cameras.times
-        for name, tensor in (("cameras", times), ("source", self.source)):
+        for name, tensor in (("cameras", times), ("source", self.source), ("has_camera", self.has_camera)):
             if tensor is not None:
                 _expect(f"Tokens.{name}", tensor, *self.values.shape[:2])
 
     def __len__(self) -> int:
         return self.values.shape[1]
+
+    @classmethod
+    def _completed(cls, parts: Sequence["Tokens"], dim: int) -> Sequence["Tokens"]:
+        """A part without sources gets -1. One without cameras gets stand-ins, which `has_camera` marks."""
+        known = next((part.cameras for part in parts if part.cameras), None)
+        is_mixed = known is not None and any(part.cameras is None or part.has_camera is not None for part in parts)
+        has_sources = any(part.source is not None for part in parts)
+        completed = []
+        for part in parts:
+            shape = part.values.shape[:2]
+            cameras, source, has_camera = part.cameras, part.source, part.has_camera
+            if is_mixed and has_camera is None:
+                has_camera = torch.full(shape, cameras is not None, device="cpu")
+            if known is not None and cameras is None:
+                cameras = _stand_ins(known, *shape)
+            if has_sources:
+                source = torch.full(shape, -1, device="cpu") if source is None else source.cpu()
+            completed.append(Tokens(part.values, part.positions, cameras, source, has_camera))
+        return completed
 
     @classmethod
     def from_grid(
@@ -266,6 +335,12 @@ class Tokens(_Series):
             None if cameras is None else cameras.take(frame),
             source.expand(batch, -1)[:, frame],
         )
+
+
+def _stand_ins(cameras: Cameras, batch: int, count: int) -> Cameras:
+    """Repeat the last of `cameras` as [batch, count], so that a model which ignores `has_camera` sees a near one."""
+    items = torch.arange(batch, device="cpu").clamp_max(len(cameras.c2w) - 1)
+    return cameras._map(lambda tensor: tensor[items, -1:].expand(-1, count, *tensor.shape[2:]))
 
 
 def grid_positions(frames: int, rows: int, columns: int, start: float = 0) -> Tensor:

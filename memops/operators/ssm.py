@@ -143,9 +143,8 @@ class Ssm(MemoryOperator):
 
     def read(self, state: dict[str, Any], target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:
         slots, rows, columns = self.grid(embed)
-        local = self.select(state["window"], slice(None), embed)
-        assert local.source is not None
-        local = attrs.evolve(local, source=local.source + state["seen"] - len(state["window"]))
+        window = state["window"].numbered(state["seen"] - len(state["window"]))
+        local = self.select(window, slice(None), embed)
         count = slots - self._window(slots)
         if count == 0:
             return local

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..checks import check_finite_poses
 from ..errors import MemopsError, suggest
 from ..values import Cameras
 from .greedy import farthest_points, most_informative
@@ -41,6 +42,7 @@ def prune(
 
 
 def _choose(cameras: Cameras, budget: int, rule: Rule, kernel: KernelName, max_candidates: int | None) -> Tensor:
+    check_finite_poses(cameras.c2w)
     count = len(cameras)
     if rule == "uniform" or count <= budget or budget <= 2:
         return torch.from_numpy(evenly(count, budget)).repeat(len(cameras.c2w), 1)

@@ -66,7 +66,7 @@ class Survey(MemoryOperator):
         self.correction = DepthCorrection() if config.learn_depth else None
 
     def write(self, state: Frames | None, frames: Frames, embed: Embed) -> Frames:
-        frames = Frames(frames.latents, frames.cameras, observed=frames.observed.cpu())
+        frames = attrs.evolve(frames, actions=None)
         size = self.config.bank
         bank = self.keep_ends(state, frames, newest=size + len(frames) if self.config.novelty else size)
         return bank.take(most_novel(bank, size)) if len(bank) > size else bank
