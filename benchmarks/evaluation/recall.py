@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memops import Codec, Frames, MemopsError, MemoryOperator, PatchEmbed, seeds
+from memops.scale import Ruler
 
 from ..datasets import visibility
 from ..datasets.clip import Clip
@@ -58,14 +59,15 @@ def _question(clip: Clip, depth: Tensor, start: int, stop: int, recent: int) -> 
 class Exam:
     """What a clip asks of any memory: one read a chunk from the mark on, with the true frames written between.
 
-    The `codec` must make one latent of each frame. `memory_frames` is the budget, in frames of tokens.
+    The `codec` must make one latent of each frame. `memory_frames` is the budget, in frames of tokens, and `pace`
+    scales the poses as a model's does.
     """
 
-    def __init__(self, clip: Clip, codec: Codec, *, chunk: int, memory_frames: int) -> None:
+    def __init__(self, clip: Clip, codec: Codec, *, chunk: int, memory_frames: int, pace: float | None = None) -> None:
         depth = visibility.depth_maps(clip, len(clip))
         if depth is None:
             raise MemopsError(f"recall needs true depth, and the clip '{clip.name}' has none")
-        self.clip, self.memory_frames = clip, memory_frames
+        self.clip, self.memory_frames, self.pace = clip, memory_frames, pace
         self.questions = [
             _question(clip, depth, start, min(start + chunk, len(clip)), recent=chunk)
             for start in range(clip.mark, len(clip), chunk)
@@ -91,12 +93,14 @@ class Exam:
             memory.setup(embed)
         frames = self._frames_with_depth if memory.needs_depth else self._frames
 
-        state, written, kept = None, 0, []
+        state, written, kept, ruler = None, 0, [], Ruler(self.pace)
         for question in self.questions:
             # Copies, since every memory is shown the same frames.
-            state = memory.write(state, frames.take(slice(written, question.start)).clone(), embed)
-            written = question.start
+            seen = frames.take(slice(written, question.start)).clone()
             target = frames.cameras.take(slice(question.start, question.stop)).clone()
+            ruler = ruler.after(seen.cameras, seen.depth)
+            state, written = memory.write(state, ruler.frames(seen), embed), question.start
+            target = ruler.after(target).cameras(target)
             tokens = memory.read(state, target, embed, seeds.generator(seed, self.clip.name, written))
             kept.append(_named_frames(memory.sources(state, target, tokens), written))
         if not any(map(len, kept)):
