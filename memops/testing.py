@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import attrs
 import torch
@@ -27,6 +28,8 @@ __all__ = ["check_operator"]
 _WIDTH, _LATENT, _GRID, _SLOTS = 48, (4, 8, 12), (4, 6), 4
 _TEACHER_WIDTH = 8
 _ROUNDING = 1e-3
+_COPY = 0.02
+"""A token this near to a patch's own is a copy of it. Those of two random patches are about 5 apart."""
 
 
 def _cameras(length: int, seed: int) -> Cameras:
@@ -135,6 +138,40 @@ def _histories(trial: _Trial) -> None:
         )
 
 
+def _copied_frames(tokens: Tokens, patches: Tensor) -> Tensor:
+    """Find, for each of N tokens, the frame of `patches` [T, h, w, d] that it is a plain copy from, or -1."""
+    distance, nearest = torch.cdist(tokens.values[0].float(), patches.flatten(0, 2)).min(1)
+    return (nearest // (patches.shape[1] * patches.shape[2])).where(distance < _COPY, -1)
+
+
+def _places(trial: _Trial) -> None:
+    """Tokens that are a frame's own must name that frame and keep its camera, also once a bank has dropped frames."""
+    walk, target = trial.walk(300), _targets()
+    with mock.patch.object(trial.memory, "select", wraps=trial.memory.select) as select:
+        state = trial.write(walk.take(slice(280)))
+        for start in range(280, len(walk), 5):
+            state = trial.write(walk.take(slice(start, start + 5)), state)
+        tokens = trial.read(state, target)
+    frames = _copied_frames(tokens, trial.embed.patches(walk.latents)[0])
+    is_copy = frames >= 0
+    frames = frames[is_copy]
+    if not len(frames):
+        return
+
+    advice = "Keep the frames that write gets with Frames.cat and take, and name them by their indices()."
+    if tokens.source is not None:
+        for named, frame in zip(tokens.source[0, is_copy].tolist(), frames.tolist()):
+            _require(named in (-1, frame), f"Tokens.source calls frame {frame} of the history {named}. {advice}")
+    sources = trial.call("sources", state=state, target=target, tokens=tokens)
+    if sources is not None and (sources >= 0).any():
+        _require(torch.isin(frames, sources).all(), f"sources leaves out a frame that the tokens hold. {advice}")
+
+    lost = (
+        "the selected frames have lost their cameras. Join tokens with Tokens.cat, and change them with attrs.evolve."
+    )
+    _require(tokens.cameras is not None or not select.called, lost)
+
+
 def _determinism(trial: _Trial) -> None:
     first, second = (trial.read(trial.write(trial.walk(12))) for _ in range(2))
     _require(
@@ -221,6 +258,7 @@ def _short_writes(trial: _Trial) -> None:
 
 _CHECKS: dict[str, Callable[[_Trial], None]] = {
     "histories": _histories,
+    "places": _places,
     "determinism": _determinism,
     "batch independence": _batch_independence,
     "state round trip": _state_round_trip,

@@ -94,7 +94,31 @@ def float32_only(self, tokens, state):
     return tokens
 
 
+def bank_of(rebuild):
+    """Members whose bank is pruned to 8 frames, and then passes through `rebuild`."""
+
+    def write(self, state, frames, embed):
+        bank = frames if state is None else Frames.cat([state, frames])
+        return rebuild(bank.take(memops.prune(bank.cameras, 8, "uniform")))
+
+    return {"write": write}
+
+
+def after_a_summary(join):
+    def spoil(self, tokens, state):
+        return join([Tokens(tokens.values.mean(1, keepdim=True), tokens.positions[:, :1]), tokens])
+
+    return {"spoil": spoil}
+
+
+def joined_by_hand(parts):
+    return Tokens(torch.cat([part.values for part in parts], 1), torch.cat([part.positions for part in parts], 1))
+
+
 FAULTS = {
+    "calls frame 299 of the history 7": bank_of(lambda bank: Frames(bank.latents, bank.cameras)),
+    "sources leaves out": bank_of(lambda bank: bank) | {"sources": lambda m, s, t, k: torch.tensor([[len(s) - 1]])},
+    "lost their cameras": after_a_summary(joined_by_hand),
     "over the budget": {"spoil": lambda m, t, s: Tokens.cat([t] * 5)},
     "not memops.Tokens": {"spoil": lambda m, t, s: t.values},
     "Draw only from `generator`": {"spoil": lambda m, t, s: Tokens(t.values + torch.rand(1), t.positions)},
@@ -121,6 +145,11 @@ FAULTS = {
 def test_the_contract_says_what_to_fix(advice):
     with pytest.raises(AssertionError, match=advice):
         check_operator(memory_with(**FAULTS[advice]))
+
+
+@pytest.mark.filterwarnings("ignore:.*one long write")
+def test_a_pruned_bank_and_a_joined_summary_keep_the_contract():
+    check_operator(memory_with(**bank_of(lambda bank: bank), **after_a_summary(Tokens.cat)))
 
 
 @pytest.mark.filterwarnings("error")
