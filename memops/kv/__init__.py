@@ -1,0 +1,8 @@
+"""A causal model's key/value cache, and the policies that decide what stays in it."""
+
+from .cache import KVCache
+from .policy import CachePolicy
+from .rotation import shift_in_time
+from .views import Candidates, Held, Past
+
+__all__ = ["CachePolicy", "Candidates", "Held", "KVCache", "Past", "shift_in_time"]
