@@ -1,7 +1,7 @@
 """diffusers' Wan2.1 transformer, with memory tokens, cameras and actions."""
 
-import math
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,20 +12,39 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from memops import Backbone, Cameras, Chunk, MemopsError, Tokens
+from memops.attention import RMSNorm, attend
 from memops.flow import TIMESTEPS
 from memops.geometry import cell_centres
 from memops.interfaces import LatentShape
 from memops.layers import BEARING, CameraLinear, without_autocast
 from memops.storage import load_strictly
+from memops.transfer import upload
 from memops.values import grid_positions
 
 from . import wan_pipeline, wan_positions
-from .wan_block import Block, KeysValues, modulate
+from .wan_block import KeysValues, Rows, SelfAttention, Text, Visit, modulate, run_block, steer, text_keys
 from .wan_conditions import ActionEmbedding, WanConfig, camera_features, token_cameras, token_projections
-from .wan_positions import Positions
+from .wan_groups import Groups
+from .wan_positions import Attention, Positions
 
 _NEW_LAYERS = ("camera_proj", "ray_embedding", "action_embedding", "lora_")
 _NEW_OUTPUTS = ("camera_proj", "ray_embedding", "action_embedding.proj.3")
+
+
+@attrs.frozen(eq=False)
+class Layout:
+    """Where the memory's N tokens and the targets' are. It depends on no weight."""
+
+    places: Tensor | None
+    """The memory's (time, row, column) [B, N, 3], on the host."""
+    start: int
+    """The time of the first target."""
+    cameras: Tensor | None
+    """Features [B, N + L·h·w, 12] of the memory, then the targets."""
+    projections: Tensor | None
+    """PRoPE's matrices [B, N + L·h·w, 4, 4] of the same, on the host."""
+    positions: dict[int, Positions] = attrs.field(factory=dict, init=False)
+    """Made at the first step, by the number of target frames."""
 
 
 @attrs.frozen(eq=False)
@@ -34,23 +53,19 @@ class Prepared:
 
     tokens: Tensor | None
     """The memory [B, N, d], if it is to be denoised with the targets."""
-    places: Tensor | None
-    """Its (time, row, column) [B, N, 3]."""
-    start: int
-    cameras: Tensor | None
-    """Features [B, N + L·h·w, 12] of `tokens`, then the targets."""
-    projections: Tensor | None
-    """PRoPE's matrices [B, N + L·h·w, 4, 4] of the same."""
+    layout: Layout
     actions: Tensor | None
-    text: Sequence[Tensor | KeysValues | None]
+    """Their embedding [B, L, d]."""
+    texts: Sequence[Text]
     memory: Sequence[KeysValues | None]
     """Each block's keys and values of the memory, if it is cached."""
-    positions: dict[int, Positions] = attrs.field(factory=dict)
-    """Made at the first step, by the number of target frames."""
 
 
 class Wan(Backbone):
-    """Wan2.1, at any size. Its layers are diffusers' own, under diffusers' names."""
+    """Wan2.1, at any size. Its layers are diffusers' own, under diffusers' names.
+
+    It takes them from `stock`, a `WanTransformer3DModel`, which cannot be called afterwards.
+    """
 
     Config = WanConfig
 
@@ -62,17 +77,10 @@ class Wan(Backbone):
             raise MemopsError(f"latents of {latent_shape[1:]} do not split into patches of {config.patch}")
         self.width = config.width
         self.grid = (latent_shape[1] // config.patch, latent_shape[2] // config.patch)
-        stock = stock or wan_pipeline.build_transformer(config, latent_shape[0])
-        self.patch_embedding, self.condition_embedder = stock.patch_embedding, stock.condition_embedder
-        self.proj_out, self.scale_shift_table = stock.proj_out, stock.scale_shift_table
-        if not config.text_width:
-            del self.condition_embedder.text_embedder
-        self.blocks = nn.ModuleList(Block(block, config) for block in stock.blocks)
+        self._adopt(stock or wan_pipeline.build_transformer(config, latent_shape[0]))
         self.action_embedding = ActionEmbedding(config.width)
         # Rays also enter with the patches, so that the first attention can already match tokens by them.
-        self.ray_embedding: CameraLinear | None = None
-        if config.cameras == "rays":
-            self.ray_embedding = CameraLinear(config.width, frequencies=config.ray_frequencies)
+        self.ray_embedding = self._new_camera_layer() if config.cameras == "rays" else None
         if base is not None:  # new layers start at zero, so the pretrained output is unchanged
             for name, parameter in self.named_parameters():
                 if any(part in name for part in _NEW_OUTPUTS):
@@ -81,6 +89,26 @@ class Wan(Backbone):
             wan_pipeline.add_lora(self.blocks, config.lora_rank)
             for name, parameter in self.named_parameters():
                 parameter.requires_grad_(any(part in name for part in _NEW_LAYERS))
+
+    def _adopt(self, stock: Any) -> None:
+        """Make the layers of `stock` ours, and give each block a camera layer."""
+        self.patch_embedding, self.condition_embedder = stock.patch_embedding, stock.condition_embedder
+        self.proj_out, self.scale_shift_table = stock.proj_out, stock.scale_shift_table
+        self.blocks = stock.blocks
+        if not self.config.text_width:
+            del self.condition_embedder.text_embedder
+        for block in self.blocks:
+            if not self.config.text_width:
+                del block.attn2, block.norm2
+            for attn in (layer for layer in block.children() if hasattr(layer, "norm_q")):
+                attn.norm_q, attn.norm_k = RMSNorm.adopt(attn.norm_q), RMSNorm.adopt(attn.norm_k)
+            block.camera_proj = self._new_camera_layer()
+            steer(block)
+
+    def _new_camera_layer(self) -> CameraLinear | None:
+        if self.config.cameras == "none":
+            return None
+        return CameraLinear(self.width, frequencies=self.config.ray_frequencies)
 
     @classmethod
     def initial(cls, config: WanConfig, *, latent_shape: LatentShape, base: str | None = None) -> Self:
@@ -125,146 +153,258 @@ class Wan(Backbone):
     def encode_text(self, captions: Sequence[str]) -> list[Tensor] | None:
         if not self.config.text_width:
             return None
-        return wan_pipeline.encode_text(self.base, captions, self.config, self.scale_shift_table.device)
+        return wan_pipeline.encode_text(self.base, captions, self.config, self.device)
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes."""
+        return self.scale_shift_table.device
 
     def patches(self, latents: Tensor) -> Tensor:
         # The convolution's stride is its kernel, so it is a matrix product, which is far faster.
         weight, p = self.patch_embedding.weight, self.config.patch
-        cells = rearrange(latents.to(weight), "b t c (h p) (w q) -> b t h w (c p q)", p=p, q=p)
+        latents = upload(latents, weight.device, weight.dtype)
+        cells = rearrange(latents, "b t c (h p) (w q) -> b t h w (c p q)", p=p, q=p)
         return F.linear(cells, weight.flatten(1), self.patch_embedding.bias)
 
     def cameras(self, cameras: Cameras, origin: Cameras) -> Tensor:
         features = camera_features(self.config, cameras, origin, cell_centres(*self.grid))
         return features.unflatten(2, self.grid if self.config.cameras == "rays" else (1, 1))
 
-    def _time(self, timestep: Tensor) -> Tensor:
-        """[B, 1, d]. As in Wan's own code, autocast is off, so that close timesteps still differ."""
-        embedder = self.condition_embedder
-        weight = embedder.time_embedder.linear_1.weight
-        with without_autocast(weight):
-            waves = embedder.timesteps_proj(timestep.to(weight.device, torch.float32))
-            return embedder.time_embedder(waves.to(weight.dtype))[:, None]
-
-    def _modulation(self, conditions: Tensor) -> Tensor:
-        """[B, G, d] as each block's shifts, scales and gates [B, G, 6, d]."""
-        layer = self.condition_embedder.time_proj
-        with without_autocast(layer.weight):
-            return layer(F.silu(conditions).to(layer.weight.dtype)).unflatten(-1, (6, -1))
-
-    def _positions(self, places: Tensor, cameras: Tensor | None, projections: Tensor | None) -> Positions:
-        head_width, device = self.width // self.config.heads, self.scale_shift_table.device
+    def positions(self, places: Tensor, cameras: Tensor | None = None, projections: Tensor | None = None) -> Positions:
+        """Encode (time, row, column) `places` [B, N, 3] for self-attention, with cameras if the config says so."""
+        head_width = self.width // self.config.heads
         if projections is not None:
-            return wan_positions.by_projection(places, projections, head_width, device)
+            return wan_positions.by_projection(places, projections, head_width, self.device)
         if cameras is not None and self.config.camera_attention == "bearing":
-            return wan_positions.by_bearing(places, cameras[..., BEARING], head_width, device)
-        return wan_positions.by_grid(places, head_width, device)
+            return wan_positions.by_bearing(places, cameras[..., BEARING], head_width, self.device)
+        return wan_positions.by_grid(places, head_width, self.device)
 
-    def _texts(self, text: Tensor | None, batch: int) -> list[Tensor | KeysValues | None]:
+    def texts(self, text: Tensor | None, batch: int) -> list[Text]:
+        """Give what each block reads of a caption [B, T, text width]. In `eval`, that is its keys and values."""
         if not self.config.text_width:
             return [None] * len(self.blocks)
         if text is None:
-            text = torch.zeros(batch, self.config.text_tokens, self.config.text_width)
-        text = self.condition_embedder.text_embedder(text.to(self.scale_shift_table))
-        # In training there is one step a chunk, and a sharded block's weights exist only inside its call.
-        return [text if self.training else block.text_keys(text) for block in self.blocks]  # type: ignore[operator]
+            text = torch.zeros(batch, self.config.text_tokens, self.config.text_width, device=self.device)
+        embedded = self.condition_embedder.text_embedder(self._as_input(text))
+        if self._may_reuse_text_keys():
+            return [text_keys(block.attn2, embedded) for block in self.blocks]
+        return [embedded] * len(self.blocks)
 
-    def prepare(self, tokens: Tokens | None, text: Tensor | None, chunk: Chunk) -> Prepared:
-        weight = self.scale_shift_table
+    def _may_reuse_text_keys(self) -> bool:
+        # In training there is one step a chunk, and a sharded block's weights exist only inside its call.
+        return not self.training
+
+    def _as_input(self, tensor: Tensor) -> Tensor:
+        return upload(tensor, self.device, self.scale_shift_table.dtype)
+
+    def lay_out(self, tokens: Tokens | None, chunk: Chunk) -> Layout:
+        """Work out the places and cameras of the memory's tokens and of the targets."""
         tokens = tokens or None
         cameras = token_cameras(self.config, self.grid, tokens, chunk)
         projections = None
-        if cameras is not None:
-            cameras = cameras.to(weight.device)
-            if self.config.camera_attention == "prope":
-                projections = token_projections(self.config, self.grid, tokens, chunk)
-        prepared = Prepared(
-            tokens=None if tokens is None else tokens.values.to(weight),
+        if cameras is not None and self.config.camera_attention == "prope":
+            projections = token_projections(self.config, self.grid, tokens, chunk)
+        return Layout(
             places=None if tokens is None else tokens.positions.cpu(),
             start=chunk.start,
-            cameras=cameras,
+            cameras=None if cameras is None else upload(cameras, self.device),
             projections=projections,
+        )
+
+    def prepare(
+        self, tokens: Tokens | None, text: Tensor | None, chunk: Chunk, layout: Layout | None = None
+    ) -> Prepared:
+        """See `Backbone`. A `layout` that `lay_out` gave for the same tokens and chunk is used again."""
+        prepared = Prepared(
+            tokens=self._as_input(tokens.values) if tokens else None,
+            layout=layout or self.lay_out(tokens, chunk),
             actions=None if chunk.actions is None else self.action_embedding(chunk.actions),
-            text=self._texts(text, batch=1 if chunk.cameras is None else len(chunk.cameras.c2w)),
+            texts=self.texts(text, batch=1 if chunk.cameras is None else len(chunk.cameras.c2w)),
             memory=[None] * len(self.blocks),
         )
         return prepared if self.config.memory_attention == "joint" else self._with_cached_memory(prepared)
 
     def _with_cached_memory(self, prepared: Prepared) -> Prepared:
-        """Clean memory tokens that do not see the targets have the same keys at every step."""
-        if prepared.tokens is None or prepared.places is None:
+        """Run the memory alone: clean tokens that do not see the targets have the same keys at every step."""
+        layout = prepared.layout
+        if prepared.tokens is None or layout.places is None:
             return prepared
         batch, count = prepared.tokens.shape[:2]
-        cameras, target_cameras = _split(prepared.cameras, count)
-        projections, target_projections = _split(prepared.projections, count)
-        positions = self._positions(prepared.places, cameras, projections)
-        modulation = self._modulation(self._time(torch.zeros(batch)))
-        grouped = None if cameras is None else cameras[:, None]
-        x = self._with_rays(prepared.tokens[:, None], grouped)
-        memory = []
-        for block, text in zip(self.blocks, prepared.text):
-            skip = 1 if block is self.blocks[-1] else 0  # only the last block's keys and values are needed
-            x, own = block(x, modulation=modulation, positions=positions, cameras=grouped, text=text, skip=skip)
-            memory.append(own)
-        return attrs.evolve(
-            prepared, tokens=None, places=None, cameras=target_cameras, projections=target_projections, memory=memory
-        )
+        cameras, target_cameras = _split(layout.cameras, count)
+        projections, target_projections = _split(layout.projections, count)
+        positions = self.positions(layout.places, cameras, projections)
+        recorders = [Attention(positions, self._kernel(), record=True) for _ in self.blocks]
 
-    def _with_rays(self, x: Tensor, cameras: Tensor | None) -> Tensor:
-        return x if self.ray_embedding is None or cameras is None else x + self.ray_embedding(cameras)
+        groups = Groups.of(memory_tokens=count, frame_tokens=self.grid[0] * self.grid[1])
+        modulation = self._modulation(self._time(torch.zeros(batch, device=self.device)))
+        rows = Rows(groups.cut(prepared.tokens), groups.spread(modulation))
+        # Only the last block's keys and values are needed, so it updates as few rows as it can.
+        unused = self._through_blocks(rows, recorders, prepared.texts, cameras, wanted=1)
+        memory = [recorder.recorded for recorder in recorders]
+        if unused.requires_grad and memory[-1] is not None:  # FSDP gathers a block for backward at its output alone
+            memory[-1] = KeysValues(*(part + 0 * unused.sum().to(part) for part in memory[-1]))
+
+        targets = Layout(None, layout.start, target_cameras, target_projections)
+        return attrs.evolve(prepared, tokens=None, layout=targets, memory=memory)
 
     def denoise(self, prepared: Prepared, noisy: Tensor, timestep: Tensor, taps: list[Tensor] | None = None) -> Tensor:
+        positions = self._positions_with_targets(prepared.layout, noisy)
+        predict = functools.partial(
+            self._predict,
+            attention=[Attention(positions, self._kernel(), earlier=memory) for memory in prepared.memory],
+            texts=prepared.texts,
+            cameras=prepared.layout.cameras,
+            actions=prepared.actions,
+            memory=prepared.tokens,
+            taps=taps,
+        )
+        return self._as_velocity(predict, noisy, timestep)
+
+    def velocity(
+        self,
+        noisy: Tensor,
+        timesteps: Tensor,
+        *,
+        attention: Sequence[SelfAttention],
+        texts: Sequence[Text],
+        cameras: Tensor | None = None,
+        actions: Tensor | None = None,
+    ) -> Tensor:
+        """Give the velocity of `noisy` [B, L, C, H, W], of any size, with no memory tokens and the caller's attention.
+
+        `timesteps` is [B], or [B, L]. `attention` and `texts` have an entry for each block. `cameras` has features
+        [B, L·h·w, 12] on the device, and `actions` codes [B, L, 4].
+        """
+        embedded = None if actions is None else self.action_embedding(actions)
+        predict = functools.partial(self._predict, attention=attention, texts=texts, cameras=cameras, actions=embedded)
+        return self._as_velocity(predict, noisy, timesteps)
+
+    def _positions_with_targets(self, layout: Layout, noisy: Tensor) -> Positions:
+        batch, frames, _, height, width = noisy.shape
+        if frames not in layout.positions:
+            rows, columns = height // self.config.patch, width // self.config.patch
+            places = grid_positions(frames, rows, columns, layout.start).expand(batch, -1, -1)
+            if layout.places is not None:
+                places = torch.cat([layout.places, places], 1)
+            layout.positions[frames] = self.positions(places, layout.cameras, layout.projections)
+        return layout.positions[frames]
+
+    def _as_velocity(self, predict: Callable[[Tensor, Tensor], Tensor], noisy: Tensor, timesteps: Tensor) -> Tensor:
+        timesteps = upload(timesteps, self.device, torch.float32)
         if self.config.prediction == "velocity":
-            return self._predict(prepared, noisy, timestep, taps)
-        sigma = (timestep.to(noisy.device, torch.float32) / TIMESTEPS).view(-1, 1, 1, 1, 1)
+            return predict(noisy, timesteps)
+        sigma = (timesteps / TIMESTEPS).view(len(timesteps), -1, 1, 1, 1).to(noisy.device)
         # The best linear estimate of a latent of unit variance. Pure noise says nothing, and so enters as zero.
         estimate = noisy * (1 - sigma) / ((1 - sigma) ** 2 + sigma**2)
-        clean = self._predict(prepared, estimate, timestep, taps)
+        clean = predict(estimate, timesteps)
         return (noisy - clean.float()) / sigma.clamp_min(1 / TIMESTEPS)
 
-    def _predict(self, prepared: Prepared, latents: Tensor, timestep: Tensor, taps: list[Tensor] | None) -> Tensor:
-        """The transformer's output [B, L, C, H, W] for the targets' `latents`."""
-        x = self.patches(latents)
-        batch, frames, rows, columns, width = x.shape
-        if frames not in prepared.positions:
-            places = grid_positions(frames, rows, columns, prepared.start).expand(batch, -1, -1)
-            if prepared.places is not None:
-                places = torch.cat([prepared.places, places], 1)
-            prepared.positions[frames] = self._positions(places, prepared.cameras, prepared.projections)
+    def _predict(
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        *,
+        attention: Sequence[SelfAttention],
+        texts: Sequence[Text],
+        cameras: Tensor | None,
+        actions: Tensor | None,
+        memory: Tensor | None = None,
+        taps: list[Tensor] | None = None,
+    ) -> Tensor:
+        """Give the transformer's output [B, L, C, H, W] for `latents`, which follow the `memory`'s tokens."""
+        targets = self.patches(latents)
+        _, frames, height, width, _ = targets.shape
+        x = targets.flatten(1, 3) if memory is None else torch.cat([memory, targets.flatten(1, 3)], 1)
+        groups = Groups.of(memory_tokens=0 if memory is None else memory.shape[1], frame_tokens=height * width)
 
-        # Memory tokens get the timestep alone, and each target frame its action too. Tokens are laid out in
-        # the largest equal groups that never mix two of those, so modulation is per group, not per token.
-        time = self._time(timestep)
-        conditions = time.expand(-1, frames, -1) if prepared.actions is None else time + prepared.actions
-        memory_tokens = 0 if prepared.tokens is None else prepared.tokens.shape[1]
-        group = math.gcd(memory_tokens, rows * columns)
-        memory_groups = memory_tokens // group
-        target_frames = torch.arange(frames, device=x.device).repeat_interleave(rows * columns // group)
-        condition_of_group = F.pad(target_frames + 1, (memory_groups, 0))
-        modulation = self._modulation(torch.cat([time, conditions], 1))[:, condition_of_group]
+        # Memory tokens get the timestep alone, and each target frame its action too.
+        time = self._time(timesteps)
+        conditions = time.expand(-1, frames, -1) if actions is None else time + actions
+        modulation = self._modulation(torch.cat([time[:, :1], conditions], 1))
 
-        x = x.flatten(1, 3)
-        if prepared.tokens is not None:
-            x = torch.cat([prepared.tokens, x], 1)
-        cameras = None if prepared.cameras is None else prepared.cameras.unflatten(1, (-1, group))
-        x = self._with_rays(x.unflatten(1, (-1, group)), cameras)
-        for block, text, memory in zip(self.blocks, prepared.text, prepared.memory):
-            x, _ = block(
-                x,
-                modulation=modulation,
-                positions=prepared.positions[frames],
-                cameras=cameras,
+        outputs: list[Tensor] | None = None if taps is None else []
+        rows = Rows(groups.cut(x), groups.spread(modulation))
+        x = self._through_blocks(rows, attention, texts, cameras, wanted=frames * groups.of_a_frame, outputs=outputs)
+        if taps is not None and outputs is not None:
+            taps.extend(output.reshape(targets.shape) for output in outputs)
+
+        shift, scale = (self.scale_shift_table + groups.spread_frames(conditions)[:, :, None].float()).split(1, 2)
+        cells = self.proj_out(modulate(x, shift, scale, self.config.eps).flatten(0, 1))
+        cells = cells.reshape(*targets.shape[:-1], -1)
+        return rearrange(cells, "b t h w (p q c) -> b t c (h p) (w q)", p=self.config.patch, q=self.config.patch)
+
+    def _through_blocks(
+        self,
+        rows: Rows,
+        attention: Sequence[SelfAttention],
+        texts: Sequence[Text],
+        cameras: Tensor | None,
+        *,
+        wanted: int,
+        outputs: list[Tensor] | None = None,
+    ) -> Tensor:
+        """Run every block, and return the last `wanted` groups. `outputs` gets them after each block."""
+        x, modulation = rows
+        if cameras is not None:
+            cameras = cameras.unflatten(1, x.shape[1:3])
+            if self.ray_embedding is not None:
+                x = x + self.ray_embedding(cameras)
+        for layer, (attend_to_tokens, text) in enumerate(zip(attention, texts, strict=True)):
+            passive = None
+            if layer == len(self.blocks) - 1 and wanted < x.shape[1] and self._may_skip_rows():
+                passive = Rows(x[:, :-wanted], modulation[:, :-wanted])
+                x, modulation = x[:, -wanted:], modulation[:, -wanted:]
+                cameras = None if cameras is None else cameras[:, -wanted:]
+            visit = Visit(
+                block=self.blocks[layer],
+                batch=len(x),
+                attention=attend_to_tokens,
                 text=text,
-                memory=memory,
-                skip=memory_groups if block is self.blocks[-1] else 0,  # nothing reads the memory's rows after it
+                text_attention=self._kernel(),
+                cameras=cameras,
+                camera_proj=self._camera_layer(layer),
+                passive=passive,
             )
-            if taps is not None:
-                taps.append(x[:, -len(target_frames) :].reshape(batch, frames, rows, columns, width))
+            x = self._run_block(Rows(x, modulation), visit)
+            if outputs is not None:
+                outputs.append(x[:, -wanted:])
+        return x[:, -wanted:]
 
-        shift, scale = (self.scale_shift_table + conditions[:, :, None].float()).split(1, 2)
-        x = self.proj_out(modulate(x.reshape(batch, frames, -1, width), shift, scale, self.config.eps))
-        return rearrange(x, "b t (h w) (p q c) -> b t c (h p) (w q)", h=rows, p=self.config.patch, q=self.config.patch)
+    def _may_skip_rows(self) -> bool:
+        """Say whether the last block may leave out the rows that nothing reads after it."""
+        return True
+
+    def _camera_layer(self, layer: int) -> nn.Module | None:
+        return self.blocks[layer].camera_proj
+
+    def _run_block(self, rows: Rows, visit: Visit) -> Tensor:
+        return run_block(rows, visit)
+
+    def _kernel(self) -> SelfAttention:
+        return functools.partial(attend, backend=self.config.attention)
+
+    def _time(self, timesteps: Tensor) -> Tensor:
+        """Embed [B] as [B, 1, d], or [B, L] as [B, L, d].
+
+        As in Wan's own code, autocast is off, so that close timesteps still differ.
+        """
+        embedder = self.condition_embedder
+        with without_autocast(timesteps):
+            waves = embedder.timesteps_proj(timesteps.flatten())
+            embedded = embedder.time_embedder(waves.to(self._input_type(embedder.time_embedder.linear_1)))
+        return embedded.unflatten(0, (len(timesteps), -1))
+
+    def _modulation(self, conditions: Tensor) -> Tensor:
+        """Project [B, G, d] to the blocks' shifts, scales and gates [B, G, 6, d]."""
+        layer = self.condition_embedder.time_proj
+        with without_autocast(conditions):
+            return layer(F.silu(conditions).to(self._input_type(layer))).unflatten(-1, (6, -1))
+
+    def _input_type(self, layer: Any) -> torch.dtype:
+        return layer.weight.dtype
 
 
 def _split(tensor: Tensor | None, count: int) -> tuple[Tensor | None, Tensor | None]:
-    """The rows of the first `count` tokens, and of the rest."""
+    """Give the rows of the first `count` tokens, and of the rest."""
     return (None, None) if tensor is None else (tensor[:, :count], tensor[:, count:])

@@ -1,12 +1,15 @@
 """A memory attached to a user's own `WanTransformer3DModel`. `memops.attach` makes one."""
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from memops import Cameras, Chunk, Frames, MemopsError, Tokens, WorldModel, seeds
 from memops.calls import check_target
@@ -17,12 +20,17 @@ from memops.model import ModelConfig
 from memops.registry import configure
 from memops.storage import check_format, load_strictly, read_tensors, write_tensors
 
-from .wan_stock import Borrowed, check_plain
+from . import wan_hooks
+from .wan import Layout
+from .wan_stock import BorrowedWan, check_plain
 from .wan_vae import WanVae, WanVaeConfig
 
 FORMAT = 1
 _NAME_IN_MODEL = "memops"
 _ACTION_AXES = 4
+_NOT_FOR_ADDED_WEIGHTS = ("add_adapter", "load_lora_adapter", "enable_layerwise_casting", "enable_group_offload")
+"""The transformer's methods that would freeze, adapt, round or offload them."""
+_calls = itertools.count(1)
 
 
 @attrs.frozen(eq=False)
@@ -52,7 +60,8 @@ class Attachment(nn.Module):
         super().__init__()
         if hasattr(transformer, _NAME_IN_MODEL):
             raise MemopsError(f"this model already has a memory. Call its {_NAME_IN_MODEL}.detach() first.")
-        check_plain(transformer, leftover_of=Attachment)
+        check_plain(transformer)
+        replaced = wan_hooks.innermost_forward(transformer, leftover_of=Attachment)
         config = ModelConfig(
             backbone=Choice("wan"),
             codec=Choice("wan"),
@@ -61,37 +70,64 @@ class Attachment(nn.Module):
             memory_frames=memory_frames,
         )
         codec = WanVae(WanVaeConfig(), size=config.size)  # it gives the latents' shape, and is never loaded
-        self._borrowed = Borrowed(transformer, backbone_settings, codec.latent_shape)
-        model = WorldModel(config, codec, self._borrowed.backbone)
+        backbone = BorrowedWan.of(transformer, backbone_settings, codec.latent_shape)
+        with wan_hooks.root_weights(transformer):
+            backbone.to(wan_hooks.execution_device(transformer))
+            model = WorldModel(config, codec, backbone)
+            self.memory, self.layers = model.memory.to(backbone.device), backbone.new_layers()
+            self.train(transformer.training)
+            self.memory.setup(backbone)
         self._model: WorldModel
-        vars(self)["_model"] = model  # not as a submodule, since it holds the transformer's own layers
-
-        self.memory, self.layers = model.memory, self._borrowed.new_layers
-        self.to(transformer.patch_embedding.weight.device).train(transformer.training)
-        self.memory.setup(model.backbone)
+        self._backbone: BorrowedWan
+        vars(self).update(_model=model, _backbone=backbone)  # not as submodules, which would be saved twice
         for block in self.memory.repeated_blocks():
-            self._borrowed.recompute_when_asked(block)
+            block.forward = functools.partial(backbone.recomputed_when_asked, block.forward)
         self.forget()
+        self.called_at = 0
+        """The number of its latest call, among those of all attachments."""
 
         # Last, so that a failure above leaves the model untouched.
-        self._replaced_forward = vars(transformer).get("forward")
+        self._had_own_forward = "forward" in vars(transformer)
         transformer.add_module(_NAME_IN_MODEL, self)
-        transformer.forward = self._denoise
+        wan_hooks.replace_forward(transformer, replaced, self._denoise)
+        for name in _NOT_FOR_ADDED_WEIGHTS:
+            setattr(transformer, name, functools.partial(self._call_without_us, name))
 
     def detach(self) -> None:
         """Take out all that was added. The model's own weights stay as they are, trained or not."""
-        transformer = self._borrowed.transformer
+        transformer = self._backbone.transformer
         if not self._is_attached():
             return
-        delattr(transformer, _NAME_IN_MODEL)
-        if transformer.forward != self._denoise:
-            return  # something has wrapped it since. It stays in place, and passes every call through.
-        del transformer.forward
-        if self._replaced_forward is not None:
-            transformer.forward = self._replaced_forward
+        wan_hooks.reclaim(self)
+        for name in (_NAME_IN_MODEL, *_NOT_FOR_ADDED_WEIGHTS):
+            delattr(transformer, name)
+        # Under a wrapper of an unknown kind, ours stays in place, and passes every call through.
+        stock = wan_hooks.stock_forward(transformer)
+        wan_hooks.replace_forward(transformer, self._denoise, stock)
+        if transformer.forward == stock and not self._had_own_forward:
+            del transformer.forward
 
     def _is_attached(self) -> bool:
-        return getattr(self._borrowed.transformer, _NAME_IN_MODEL, None) is self
+        return getattr(self._backbone.transformer, _NAME_IN_MODEL, None) is self
+
+    def _call_without_us(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the transformer while the added weights are not among its own."""
+        transformer = self._backbone.transformer
+        wan_hooks.reclaim(self)
+        delattr(transformer, _NAME_IN_MODEL)
+        try:
+            return getattr(type(transformer), method)(transformer, *args, **kwargs)
+        finally:
+            transformer.add_module(_NAME_IN_MODEL, self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the transformer's `to` onto any device, but never into a narrower type."""
+
+        def without_rounding(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            return tensor.to(changed.device) if changed.dtype.itemsize < tensor.dtype.itemsize else changed
+
+        return super()._apply(without_rounding, recurse)
 
     def forget(self) -> None:
         """Drop the history and the aim. The model then computes what it would with nothing attached."""
@@ -108,6 +144,9 @@ class Attachment(nn.Module):
         self._state: Any = None
         self._parts_written = 0
         self._tokens_are_current = False
+        self._layouts: dict[int, Layout] = {}
+        self._stamp: object = None
+        self._fingerprint: Tensor | None = None
 
     def observe(self, frames: Frames) -> None:
         """Add frames to the history. Their latents are [B, T, C, H, W], where diffusers' are [B, C, T, H, W]."""
@@ -153,7 +192,7 @@ class Attachment(nn.Module):
         """Stands in for the transformer's `forward`, with its arguments."""
         from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
-        transformer = self._borrowed.transformer
+        transformer = self._backbone.transformer
         if not self._is_attached() or (self._aim is None and not self._history):
             inputs = (hidden_states, timestep, encoder_hidden_states, encoder_hidden_states_image)
             return type(transformer).forward(
@@ -162,17 +201,35 @@ class Attachment(nn.Module):
 
         noisy = hidden_states.transpose(1, 2)
         aim = self._aim_for(noisy, timestep)
-        chunk = Chunk(aim.cameras, aim.actions, start=self._model.config.memory_frames)
-        backbone = self._borrowed.backbone
-        with self._borrowed.running(lora_scale=(attention_kwargs or {}).get("scale", 1.0)):
+        self.called_at = next(_calls)
+        wan_hooks.reclaim(self)
+        if self._backbone.device != transformer.scale_shift_table.device:  # an offloaded model was never moved
+            self.to(transformer.scale_shift_table.device)
+            self._drop_reused()
+        with self._backbone.running(lora_scale=(attention_kwargs or {}).get("scale", 1.0)):
+            self._recall(aim)
+            prepared = self._prepare(aim, encoder_hidden_states, copies=len(noisy) // len(aim.actions))
+            velocity = self._backbone.denoise(prepared, noisy, timestep.expand(len(noisy)))
+        sample = velocity.transpose(1, 2).contiguous()
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def _prepare(self, aim: _Aim, text: Tensor, copies: int) -> Any:
+        """Prepare the backbone for `copies` videos of each aim, in turn, as `num_videos_per_prompt` orders them."""
+
+        def repeated(tensor: Any) -> Any:
+            return tensor if tensor is None or copies == 1 else tensor.repeat_interleave(copies, 0)
+
+        chunk = Chunk(aim.cameras, repeated(aim.actions), start=self._model.config.memory_frames)
+        if copies not in self._layouts:
             if self._history:
                 first, newest = self._history[0].cameras.take([0]), self._history[-1].cameras.take([-1])
                 chunk = attrs.evolve(chunk, first=first, newest=newest)
-                self._recall(aim)
-            prepared = backbone.prepare(self.tokens, encoder_hidden_states, chunk)
-            velocity = backbone.denoise(prepared, noisy, timestep.expand(len(noisy)))
-        sample = velocity.transpose(1, 2).contiguous()
-        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+            one = self._backbone.lay_out(self.tokens, chunk)
+            self._layouts[copies] = Layout(
+                repeated(one.places), one.start, repeated(one.cameras), repeated(one.projections)
+            )
+        tokens = self.tokens and Tokens(repeated(self.tokens.values), repeated(self.tokens.positions))
+        return self._backbone.prepare(tokens, text, chunk, self._layouts[copies])
 
     def _aim_for(self, noisy: Tensor, timestep: Tensor) -> _Aim:
         """The aim, if it and the history suit the latents `noisy` [B, L, C, H, W]."""
@@ -187,10 +244,15 @@ class Attachment(nn.Module):
                 f"{list(self._model.codec.latent_shape)}, not {list(noisy.shape[2:])}"
             )
         videos, frames = self._aim.cameras.times.shape
-        if noisy.shape[:2] != (videos, frames):
+        if noisy.shape[1] != frames:
             raise MemopsError(
-                f"aim was given {videos} × {frames} cameras, and the model {len(noisy)} × {noisy.shape[1]} latent "
-                f"frames. A pipeline makes {frames} latent frames with num_frames={1 + WanVae.stride * (frames - 1)}."
+                f"aim was given {frames} cameras, and the model {noisy.shape[1]} latent frames. "
+                f"A pipeline makes {frames} latent frames with num_frames={1 + WanVae.stride * (frames - 1)}."
+            )
+        if len(noisy) % videos:
+            raise MemopsError(
+                f"aim was given a batch of {videos} paths, and the model {len(noisy)} videos. "
+                "Give one path, or one for each prompt."
             )
         if self._history and len(self._history[0].latents) != videos:
             raise MemopsError(f"the history is a batch of {len(self._history[0].latents)}, and the aim of {videos}")
@@ -201,32 +263,78 @@ class Attachment(nn.Module):
         model, generator = self._model, seeds.generator(aim.seed, "read")
         if torch.is_grad_enabled():
             self._drop_reused()  # the weights are about to change
-            history = Frames.cat(self._history)
-            state = model.write(None, history)
-            self.tokens = model.recall(state, aim.cameras, generator)
-            self.losses = model.memory_losses(state, history)
-        elif not self._tokens_are_current:
+            if self._history:
+                history = Frames.cat(self._history)
+                state = model.write(None, history)
+                self.tokens = model.recall(state, aim.cameras, generator)
+                self.losses = model.memory_losses(state, history)
+            return
+
+        self._drop_what_other_weights_made()
+        if not self._tokens_are_current:
+            self._layouts.clear()
             for frames in self._history[self._parts_written :]:
                 self._state = model.write(self._state, frames)
                 self._parts_written += 1
-            self.tokens = model.recall(self._state, aim.cameras, generator)
+            if self._history:
+                self.tokens = model.recall(self._state, aim.cameras, generator)
             self._tokens_are_current = True
+
+    def _drop_what_other_weights_made(self) -> None:
+        """Start afresh if the weights of the memory or of the patch embedding have changed since the last call.
+
+        Torch counts most edits, which costs nothing to check. It misses those through `data`, as EMA makes them.
+        So the values are compared too, but once an aim, since that waits for the device.
+        """
+        stamp = (wan_hooks.versions(self.memory), self._backbone.patch_stamp())
+        if stamp == self._stamp and self._tokens_are_current:
+            return
+        ramp = torch.arange(self._model.codec.latent_shape[0], device=self._backbone.device).cos()
+        probe = ramp.view(1, 1, -1, 1, 1).expand(-1, -1, -1, *self._model.codec.latent_shape[1:])
+        tensors = (*self.memory.parameters(), self._backbone.patches(probe))
+        fingerprint = torch.stack([torch.stack([part.float().sum(), part.float().norm()]) for part in tensors])
+        if stamp != self._stamp or self._fingerprint is None or not fingerprint.equal(self._fingerprint):
+            self._drop_reused()
+        self._stamp, self._fingerprint = stamp, fingerprint
 
     def save(self, path: str | Path) -> None:
         """Write the added weights, and the settings that they depend on, to one safetensors file."""
-        write_tensors(Path(path), self.state_dict(), {"format": FORMAT, "attached": unstructure(self._model.config)})
+        save_added(self, [self], Path(path))
 
     def load(self, path: str | Path) -> None:
         """Take the weights that `save` wrote from an attachment with the same settings."""
-        weights, notes = read_tensors(Path(path))
-        if not isinstance(notes, dict) or "attached" not in notes:
-            raise MemopsError(f"{path}: was not written by an attached memory's save")
-        check_format(notes, FORMAT, Path(path))
-        saved = structure(notes["attached"], ModelConfig, str(path))
-        if changed := differences(_meaning(saved), _meaning(self._model.config)):
-            raise MemopsError(f"{path}: was saved with other settings ({'; '.join(changed)}). Attach with those.")
-        load_strictly(self, weights, path)
-        self._drop_reused()
+        load_added(self, [self], Path(path))
+
+
+def _gather_weights(parts: Sequence[Attachment]) -> None:
+    for part in parts:
+        wan_hooks.reclaim(part)
+        wan_hooks.check_not_on_disk(part, part._backbone.transformer)
+
+
+def save_added(whole: nn.Module, parts: Sequence[Attachment], path: Path) -> None:
+    """Write the weights of `whole`, which consists of `parts` with the same settings."""
+    _gather_weights(parts)
+    write_tensors(path, whole.state_dict(), {"format": FORMAT, "attached": unstructure(parts[0]._model.config)})
+
+
+def load_added(whole: nn.Module, parts: Sequence[Attachment], path: Path) -> None:
+    """Give `whole` the weights that `save_added` wrote, if they were made under its settings."""
+    weights, notes = read_tensors(path)
+    if not isinstance(notes, dict) or "attached" not in notes:
+        raise MemopsError(f"{path}: was not written by an attached memory's save")
+    check_format(notes, FORMAT, path)
+    saved = structure(notes["attached"], ModelConfig, str(path))
+    if changed := differences(_meaning(saved), _meaning(parts[0]._model.config)):
+        raise MemopsError(f"{path}: was saved with other settings ({'; '.join(changed)}). Attach with those.")
+    _gather_weights(parts)
+    if isinstance(whole, Attachment) or not all(name.startswith(("memory.", "layers.")) for name in weights):
+        load_strictly(whole, weights, path)
+    else:  # a file from one transformer serves each
+        for part in parts:
+            load_strictly(part, weights, path)
+    for part in parts:
+        part._drop_reused()
 
 
 def _meaning(config: ModelConfig) -> dict[str, Any]:

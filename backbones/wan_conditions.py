@@ -11,6 +11,7 @@ from memops.attention import Backend
 from memops.config import between
 from memops.geometry import CAMERA_FEATURES, cell_centres, pose_features, ray_features, unreal_pose_features
 from memops.layers import without_autocast
+from memops.transfer import upload
 
 from .wan_positions import projections
 
@@ -50,7 +51,7 @@ class WanConfig:
     lora_rank: int = between(0, 0, 4096)
     """Above 0, only adapters of this rank and the new layers are trained."""
     attention: Backend = "auto"
-    """The kernel. `auto` is xformers where it works, and otherwise SDPA."""
+    """The kernel. `auto` is xformers where it works and is no slower, and otherwise torch's SDPA."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera layers also see sines and cosines of each ray at these frequencies."""
     camera_attention: Literal["none", "bearing", "prope"] = "none"
@@ -76,7 +77,7 @@ class ActionEmbedding(nn.Module):
         pressed = torch.stack([actions == 1, actions == 2], -1).flatten(-2)
         weight = self.atom_embedding.weight
         with without_autocast(weight):  # it is added to the timestep's embedding, and keeps that precision
-            return self.proj(pressed.to(weight) @ weight)
+            return self.proj(upload(pressed, weight.device, weight.dtype) @ weight)
 
 
 def camera_features(config: WanConfig, cameras: Cameras, origin: Cameras, points: Tensor) -> Tensor:
@@ -101,6 +102,13 @@ def _memory_cameras(config: WanConfig, tokens: Tokens, chunk: Chunk) -> Cameras 
     return chunk.cameras.take(times % len(chunk.cameras))
 
 
+def _has_camera(config: WanConfig, tokens: Tokens) -> Tensor:
+    """Mark the tokens [B, N] whose entry in `_memory_cameras` is a true camera, and no stand-in."""
+    if config.memory_cameras == "own" and tokens.has_camera is not None:
+        return tokens.has_camera
+    return torch.ones(tokens.values.shape[:2], dtype=torch.bool, device="cpu")
+
+
 def token_projections(config: WanConfig, grid: tuple[int, int], tokens: Tokens | None, chunk: Chunk) -> Tensor:
     """PRoPE's matrices [B, N + L·h·w, 4, 4] of the memory's tokens, then the targets'. No camera is the identity."""
     assert chunk.cameras is not None
@@ -109,10 +117,9 @@ def token_projections(config: WanConfig, grid: tuple[int, int], tokens: Tokens |
     if tokens is None:
         return targets
     cameras = _memory_cameras(config, tokens, chunk)
-    if cameras is None:
-        memory = torch.diag_embed(targets.new_ones(len(targets), len(tokens), 4))
-    else:
-        memory = projections(cameras, origin)
+    memory = torch.diag_embed(targets.new_ones(len(targets), len(tokens), 4))
+    if cameras is not None:
+        memory = projections(cameras, origin).where(_has_camera(config, tokens)[..., None, None], memory)
     return torch.cat([memory, targets], 1)
 
 
@@ -131,4 +138,4 @@ def token_cameras(config: WanConfig, grid: tuple[int, int], tokens: Tokens | Non
     cells = positions[..., 1:].double() + 0.5
     points = (cells / positions.new_tensor(grid)).flip(-1)  # (row, column) as (u, v)
     memory = camera_features(config, cameras, origin, points[:, :, None])[:, :, 0]
-    return torch.cat([memory, targets], 1)
+    return torch.cat([memory * _has_camera(config, tokens)[..., None], targets], 1)

@@ -19,12 +19,13 @@ def attach(
 ) -> Any:
     """Give a diffusers `WanTransformer3DModel` a memory, cameras and actions, until `detach` is called on the result.
 
+    `transformer` may also be its pipeline. Where that has two, as Wan2.2-A14B's has, both get a memory.
     `memory` is a registered name, or a class.
     `size` is the video's (height, width) in pixels, and `memory_frames` the budget in latent frames.
     `config` holds the memory's settings, and `backbone` the Wan backbone's, such as {"cameras": "rays"}.
-    The result is a `backbones.wan_attachment.Attachment`.
+    The result is a `backbones.wan_attachment.Attachment`, or for two transformers one with the same methods.
     """
-    return siblings.load("backbones.wan_attachment").Attachment(
+    return siblings.load("backbones.wan_experts").attach(
         transformer,
         memory if isinstance(memory, str) else registry().adopt("operator", memory),
         size=size,

@@ -1,49 +1,103 @@
-"""The one attention function, and Wan's rotary positions."""
+"""The one attention function, the norm of its queries and keys, and Wan's rotary positions."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal
+import logging
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .errors import MemopsError, one_line
 
 Backend = Literal["auto", "xformers", "sdpa"]
 _ROTARY_BASE = 10000
+_HOPPER = (9, 0)
+"""From this GPU on, torch picks cuDNN's kernel, which is 1.7 times as fast as xformers' FlashAttention 2."""
 
 
-@functools.cache
-def _xformers(device: torch.device) -> Callable[..., Tensor] | str:
-    """xformers' attention if it runs on this device, or else why not."""
+def _why_not_xformers(device: torch.device, dtype: torch.dtype, head_width: int, backward: bool) -> str | None:
+    """Try xformers' attention on a few tokens, and give its complaint if it has one."""
     try:
         from xformers.ops import memory_efficient_attention
 
-        probe = torch.zeros(1, 8, 1, 32, device=device, dtype=torch.float16)
-        memory_efficient_attention(probe, probe, probe)
+        # The probe must not count among the tensors that a recomputed block saves.
+        with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            probe = torch.zeros(1, 8, 1, head_width, device=device, dtype=dtype, requires_grad=backward)
+            mixed = memory_efficient_attention(probe, probe, probe)
+            if backward:
+                mixed.sum().backward()
     except Exception as error:  # a build without kernels imports, then fails in many ways
         return one_line(error)[:120]
-    return memory_efficient_attention
+    return None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, backend: Backend = "auto") -> Tensor:
-    """Unmasked softmax attention over [B, N, heads, head width].
+def _why_not_by_default(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda":
+        return "xformers needs a CUDA GPU"
+    if dtype == torch.float32:
+        return "xformers gains nothing in float32"
+    if torch.cuda.get_device_capability(device) >= _HOPPER:
+        return "it is the faster on this GPU"
+    return None
 
-    `auto` takes xformers for half precision on a GPU where it works, and SDPA otherwise.
+
+@functools.cache
+def choose_kernel(
+    backend: Backend, device: torch.device, dtype: torch.dtype, head_width: int, backward: bool = False
+) -> Literal["xformers", "sdpa"]:
+    """Decide, once for each kind of input, whose attention runs. On a GPU, log the choice."""
+    reason = None
+    if backend == "sdpa":
+        reason = "it was asked for"
+    elif backend == "auto":
+        reason = _why_not_by_default(device, dtype)
+    reason = reason or _why_not_xformers(device, dtype, head_width, backward)
+    if reason and backend == "xformers":
+        raise MemopsError(
+            f"xformers has no attention for {dtype} on {device} ({reason}). It needs a CUDA GPU: "
+            "pip install 'memops[xformers]' on one, or set attention=auto."
+        )
+    level = logging.INFO if device.type == "cuda" else logging.DEBUG
+    choice = f"torch's ({reason})" if reason else "xformers'"
+    logging.getLogger("memops").log(level, "attention in %s on %s is %s", dtype, device, choice)
+    return "sdpa" if reason else "xformers"
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, backend: Backend = "auto", mask: Tensor | None = None) -> Tensor:
+    """Compute softmax attention over [B, N, heads, head width].
+
+    `mask` is true where a query may see a key, and broadcasts to [B, heads, queries, keys]. With a mask, or in
+    compiled code, the kernel is torch's. Otherwise `choose_kernel` decides.
     """
     q, k = q.to(v.dtype), k.to(v.dtype)
-    suits = v.is_cuda and v.dtype != torch.float32 and not torch.compiler.is_compiling()
-    if backend == "xformers" or (backend == "auto" and suits):
-        kernel = _xformers(v.device)
-        if not isinstance(kernel, str):
-            return kernel(q, k, v)
-        if backend == "xformers":
-            raise MemopsError(
-                f"xformers has no attention for {v.device} ({kernel}). It needs a CUDA GPU and a build for "
-                "your torch: pip install xformers from PyTorch's own index, or set attention=sdpa."
-            )
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+    if mask is None and not torch.compiler.is_compiling():
+        backward = q.requires_grad or k.requires_grad or v.requires_grad
+        if choose_kernel(backend, v.device, v.dtype, v.shape[-1], backward) == "xformers":
+            from xformers.ops import memory_efficient_attention
+
+            return memory_efficient_attention(q, k, v)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+
+
+class RMSNorm(nn.Module):
+    """`nn.RMSNorm` that keeps its fused kernel under autocast, where its weights are wider than its input."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    @classmethod
+    def adopt(cls, norm: Any) -> "RMSNorm":
+        """Make one that shares the weight of torch's or diffusers' norm."""
+        adopted = cls(len(norm.weight), norm.eps)
+        adopted.weight = norm.weight
+        return adopted
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
 
 
 def rotary_pairs(head_width: int) -> tuple[int, int, int]:

@@ -1,6 +1,7 @@
 """A memory in a user's own diffusers model, and in a host's key-value cache."""
 
 import copy
+import functools
 import runpy
 
 import attrs
@@ -198,11 +199,19 @@ def test_hooks_added_after_attaching_keep_working_before_and_after_detaching(sto
     assert torch.equal(output(stock), remembered)
     attached.detach()
     assert torch.equal(output(stock), plain)
-    with pytest.raises(MemopsError, match="Attach before those"):
-        attach(stock, "gim", size=SIZE)
-    remove_hook_from_module(stock)
     remembering(stock)
-    assert not torch.allclose(output(stock), plain)
+    again = output(stock)
+    remove_hook_from_module(stock)
+    assert torch.equal(output(stock), again) and not torch.allclose(again, plain)
+
+
+def test_a_wrapper_of_an_unknown_kind_is_kept_on_detaching_and_refused_on_attaching(stock):
+    plain, attached = output(stock), remembering(stock)
+    stock.forward = functools.partial(stock.forward)
+    attached.detach()
+    assert torch.equal(output(stock), plain)
+    with pytest.raises(MemopsError, match="Attach before that"):
+        attach(stock, "gim", size=SIZE)
 
 
 def test_a_class_is_attached_without_registering_and_its_own_loss_is_at_hand(stock):

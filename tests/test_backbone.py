@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
 from helpers import random_frames, small_model, walk
 
-from backbones import wan_block
+from backbones import wan as wan_module
 from backbones.wan import Wan
 from backbones.wan_conditions import WanConfig
 from backbones.wan_vae import WanVae, WanVaeConfig
@@ -64,7 +64,7 @@ def test_cached_memory_equals_its_masked_uncached_form(monkeypatch):
             mask[:96, 96:] = False
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask).transpose(1, 2)
 
-    monkeypatch.setattr(wan_block, "attend", masked)
+    monkeypatch.setattr(wan_module, "attend", masked)
     modulation = joint._modulation  # its first row is the memory's, which takes t = 0
     joint._modulation = lambda e: modulation(torch.cat([joint._time(0 * t), e[:, 1:]], 1))
     torch.testing.assert_close(found, joint.denoise(joint.prepare(tokens, text, chunk), noisy, t), atol=1e-4, rtol=0)
@@ -163,10 +163,10 @@ def xformers(monkeypatch):
         monkeypatch.setitem(
             sys.modules, "xformers.ops", kernel and types.SimpleNamespace(memory_efficient_attention=kernel)
         )
-        attention._xformers.cache_clear()
+        attention.choose_kernel.cache_clear()
 
     yield install
-    attention._xformers.cache_clear()
+    attention.choose_kernel.cache_clear()
 
 
 def one_chunk(encoder, backbone):
@@ -195,7 +195,7 @@ def test_wan_and_the_encoder_call_xformers_in_its_documented_layout(xformers):
 def test_without_xformers_auto_uses_sdpa_and_asking_for_it_is_an_error(xformers, kernel):
     xformers(kernel)
     assert torch.equal(one_chunk("auto", "auto"), one_chunk("sdpa", "sdpa"))
-    with pytest.raises(MemopsError, match="pip install xformers"):
+    with pytest.raises(MemopsError, match=r"pip install .memops\[xformers\]"):
         one_chunk("sdpa", "xformers")
 
 

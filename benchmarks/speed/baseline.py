@@ -13,6 +13,7 @@ from scipy.linalg import cholesky, solve_triangular
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
+from backbones.wan_block import text_norm
 from memops.attention import rotary, rotate
 from memops.values import grid_positions
 
@@ -95,7 +96,7 @@ def velocity(
         normed = F.layer_norm(x, (width,), eps=eps) * (1 + scale) + shift
         x = x + gate * _wan_attention(block.attn1, normed, normed, table)
         x = x + block.camera_proj(cameras).repeat_interleave(size, 1)
-        x = x + _wan_attention(block.attn2, block.norm2(x), text)
+        x = x + _wan_attention(block.attn2, text_norm(block)(x), text)
         x = x + ffn_gate * block.ffn(F.layer_norm(x, (width,), eps=eps) * (1 + ffn_scale) + ffn_shift)
     shift, scale = (wan.scale_shift_table + e[:, :, None]).unbind(2)
     x = wan.proj_out(F.layer_norm(x, (width,), eps=eps) * (1 + scale) + shift)[:, slots * size :]
