@@ -16,6 +16,7 @@ from .calls import check_losses, check_tokens
 from .config import structure
 from .errors import MemopsError, one_line
 from .interfaces import Evidence, MemoryOperator
+from .kv.checking import check_policy
 from .patch_embed import PatchEmbed
 from .registry import create_objective, registry
 from .state import flatten, unflatten
@@ -23,7 +24,7 @@ from .storage import load_strictly
 from .values import Cameras, Frames, Tokens
 from .weights import alike, check_restorable
 
-__all__ = ["check_operator"]
+__all__ = ["check_operator", "check_policy"]
 
 _WIDTH, _LATENT, _GRID, _SLOTS = 48, (4, 8, 12), (4, 6), 4
 _TEACHER_WIDTH = 8
