@@ -3,10 +3,21 @@
 from .attaching import attach
 from .errors import MemopsError
 from .interfaces import Backbone, Chunk, Codec, Embed, Estimate, Estimator, Evidence, MemoryOperator, Objective, Teacher
+from .kv.cache import KVCache
+from .kv.policy import CachePolicy
 from .model import WorldModel
 from .patch_embed import PatchEmbed
 from .pruning import prune
-from .registry import create_objective, create_operator, create_teacher, hookimpl, list_operators, load_plugin
+from .registry import (
+    create_objective,
+    create_operator,
+    create_policy,
+    create_teacher,
+    hookimpl,
+    list_operators,
+    list_policies,
+    load_plugin,
+)
 from .rollout import Rollout
 from .values import Cameras, Frames, Tokens
 
@@ -14,6 +25,7 @@ from . import harness, testing  # isort: skip
 
 __all__ = [
     "Backbone",
+    "CachePolicy",
     "Cameras",
     "Chunk",
     "Codec",
@@ -22,6 +34,7 @@ __all__ = [
     "Estimator",
     "Evidence",
     "Frames",
+    "KVCache",
     "MemopsError",
     "MemoryOperator",
     "Objective",
@@ -33,10 +46,12 @@ __all__ = [
     "attach",
     "create_objective",
     "create_operator",
+    "create_policy",
     "create_teacher",
     "harness",
     "hookimpl",
     "list_operators",
+    "list_policies",
     "load_plugin",
     "prune",
     "testing",

@@ -1,5 +1,6 @@
 """The plugin that holds everything memops ships."""
 
+from .kv.policies import POLICIES
 from .objectives.geometry import Geometry
 from .objectives.geometry_forcing import GeometryForcing
 from .operators import MEMORIES
@@ -9,6 +10,11 @@ from .registry import Lazy, hookimpl
 @hookimpl
 def memops_operators() -> dict[str, type]:
     return MEMORIES
+
+
+@hookimpl
+def memops_policies() -> dict[str, type]:
+    return POLICIES
 
 
 @hookimpl

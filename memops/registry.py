@@ -17,6 +17,7 @@ from . import interfaces, siblings, sources
 from .config import structure
 from .errors import MemopsError, one_line, suggest
 from .isolation import isolated
+from .kv.policy import DEFAULT_BUDGET, CachePolicy
 
 hookimpl = pluggy.HookimplMarker("memops")
 _hookspec = pluggy.HookspecMarker("memops")
@@ -36,6 +37,7 @@ def _loaded(target: type | Lazy) -> Any:
 
 KINDS: dict[str, type | Lazy] = {
     "operator": interfaces.MemoryOperator,
+    "policy": CachePolicy,
     "objective": interfaces.Objective,
     "teacher": interfaces.Teacher,
     "backbone": interfaces.Backbone,
@@ -46,6 +48,7 @@ KINDS: dict[str, type | Lazy] = {
 }
 FROM_PYTHON = "given in Python"
 _NOUNS = {"operator": "memory", "dataset": "data set"}
+_HOOKS = {kind: f"memops_{kind}s" for kind in KINDS} | {"policy": "memops_policies"}
 
 
 class UnknownComponent(MemopsError):
@@ -60,6 +63,8 @@ class Hooks:
 
     @_hookspec
     def memops_operators(self) -> None: ...
+    @_hookspec
+    def memops_policies(self) -> None: ...
     @_hookspec
     def memops_objectives(self) -> None: ...
     @_hookspec
@@ -115,7 +120,7 @@ class Registry:
             offers = [
                 (kind, name, target)
                 for kind in KINDS
-                for hook in getattr(self._manager.hook, f"memops_{kind}s").get_hookimpls()
+                for hook in getattr(self._manager.hook, _HOOKS[kind]).get_hookimpls()
                 if hook.plugin is plugin
                 for name, target in hook.function().items()
             ]
@@ -243,6 +248,18 @@ def create_operator(
 ) -> interfaces.MemoryOperator:
     """A memory for tokens of `width` channels, latents of shape (C, H, W) and a `budget` in tokens."""
     return create("operator", name, config, width=width, latent_shape=tuple(latent_shape), budget=budget)
+
+
+def list_policies() -> list[str]:
+    """List the names of all registered cache policies."""
+    return list(registry().entries["policy"])
+
+
+def create_policy(name: str, /, *, budget: int = DEFAULT_BUDGET, **config: Any) -> CachePolicy:
+    """Build a cache policy that lets a block attend to `budget` past latents."""
+    policy = create("policy", name, config, budget=budget)
+    policy.check()
+    return policy
 
 
 def create_objective(
