@@ -17,6 +17,7 @@ from .flow import Sampler
 from .interfaces import Backbone, Codec, MemoryOperator
 from .memory import patch_grid
 from .registry import configure, create, registry
+from .scale import Ruler
 from .storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
 from .values import Cameras, Frames, Tokens
 from .weights import check_restorable
@@ -39,6 +40,11 @@ class ModelConfig:
     """How many latents are generated together."""
     memory_frames: int = between(20, 1, 1024)
     """The budget, as the tokens of this many latents."""
+    pace: float | None = between(0.05, 1e-6)
+    """Poses of any unit are scaled so that the usual step from one video frame to the next is this many metres.
+
+    With None they are taken to be in metres already.
+    """
     sampler: Sampler = attrs.field(factory=Sampler)
     perspective: Perspective | None = None
     preset: str | None = None
@@ -177,6 +183,11 @@ class WorldModel(nn.Module):
         """The backbone's."""
         return next(self.backbone.parameters()).device
 
+    def ruler(self) -> Ruler:
+        """Start a ruler for one history. All that `write`, `recall` and the backbone get must pass through it."""
+        pace = None if self.config.pace is None else self.config.pace * self.codec.stride
+        return Ruler(pace, reads_depth=self.memory.needs_depth)
+
     def write(self, state: Any, frames: Frames) -> Any:
         """The memory's state after `frames`. It gets its own copy of them, with depth only if it needs depth."""
         with Loan(self.backbone, "write") as embed:
@@ -196,7 +207,7 @@ class WorldModel(nn.Module):
 
     def _for_memory(self, frames: Frames) -> Frames:
         depth = frames.depth if self.memory.needs_depth else None
-        return attrs.evolve(frames, depth=depth, source=None).clone()
+        return attrs.evolve(frames, depth=depth, source=None, written=None).clone()
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, bool]:
@@ -212,4 +223,5 @@ def read_config(folder: Path) -> tuple[ModelConfig, bool]:
     else:
         check_format(data, FORMAT, path)
         del data["format"]
+        data.setdefault("pace", None)
     return structure(data, ModelConfig, str(path)), released

@@ -64,6 +64,7 @@ def translate(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             "memory": {"name": "gim", "config": memory | QUIRKS["memory"]},
             "codec": {"name": "wan", "config": {"channels": wan["in_dim"]}},
             "sampler": QUIRKS["sampler"],
+            "pace": None,
             "base": WAN,
             "size": config["resolution"],
             "chunk": config["chunk_latents"],

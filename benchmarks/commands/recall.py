@@ -38,10 +38,11 @@ _DEFAULTS = {
     "world.future": 200,
     "world.test_clips": 8,
     "model.size": [48, 64],
+    "model.pace": 0.2,
     "codec.name": "thumbnail",
 }
 """A data set changes these, and its own settings, in `defaults["recall"]`."""
-_IN_USE = ("world.", "data.", "memory.", "model.size", "model.chunk", "model.memory_frames")
+_IN_USE = ("world.", "data.", "memory.", "model.size", "model.chunk", "model.memory_frames", "model.pace")
 _COLUMNS = {
     "recall": Column(
         "Recall",
@@ -94,7 +95,7 @@ def _examine(
     scores: dict[PlannedRow, list[ClipScores]] = {row: [] for row in planned}
     errors: dict[PlannedRow, Exception] = {}
     for clip in track(clips, "recall"):
-        exam = Exam(clip, codec, chunk=model.chunk, memory_frames=model.memory_frames)
+        exam = Exam(clip, codec, chunk=model.chunk, memory_frames=model.memory_frames, pace=model.pace)
         for row in list(scores):
             try:
                 found = exam.recall(functools.partial(_built, row), row.seed)

@@ -42,7 +42,7 @@ class Lineage:
         sampler = settings["model"]["sampler"]
         training = {
             **settings["train"],
-            **{key: settings["model"][key] for key in ("size", "chunk", "memory_frames")},
+            **{key: settings["model"][key] for key in ("size", "chunk", "memory_frames", "pace")},
             "sampler": {key: value for key, value in sampler.items() if key not in _SAMPLING_ONLY},
             "clips": hashes.get(TRAIN),
         }

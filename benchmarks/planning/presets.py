@@ -7,7 +7,7 @@ from memops.release import WAN
 Tree = dict[str, dict[str, Any]]
 
 _CPU: Tree = {
-    "model": {"size": [48, 64], "chunk": 2, "memory_frames": 4},
+    "model": {"size": [48, 64], "chunk": 2, "memory_frames": 4, "pace": 0.2},
     "sampler": {"steps": 4},
     "backbone": {"name": "wan"},
     "codec": {"name": "thumbnail"},

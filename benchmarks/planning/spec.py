@@ -76,7 +76,7 @@ KINDS = {
     "metric": "metric",
 }
 """The kind of component that each section's other keys go to."""
-MODEL_KEYS = ("base", "size", "chunk", "memory_frames")
+MODEL_KEYS = ("base", "size", "chunk", "memory_frames", "pace")
 AUTOMATIC = "auto"
 _LOCAL_TRAINING = ("micro_batch", "parallel", "recompute", "save_every")
 
