@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import MemopsError
 from ..state import size_in_bytes
+from ..transfer import upload
 from ..values import Frames
 from .policy import CachePolicy
 from .rotation import Shift
@@ -186,7 +187,7 @@ class LatentStore(Store):
         if self._labels is None:
             entries = torch.tensor(self.slots, dtype=torch.long, device="cpu").view(-1, 2).repeat_interleave(size, 0)
             cells = torch.arange(size, device="cpu").repeat(self.filled)[:, None]
-            labels = torch.cat([entries, cells], 1).to(self.buffer.device, non_blocking=True)
+            labels = upload(torch.cat([entries, cells], 1), self.buffer.device)
             self._labels = dict(zip(("latents", "times", "cells"), labels.split(1, 1)))
         past = self.buffer[layer, :, : self.filled * size]
         return Held(keys=past[KEYS], values=past[VALUES], **self._labels)

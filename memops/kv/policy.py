@@ -62,7 +62,7 @@ class CachePolicy(Component):
 
     def keep(self, past: Past, chosen: list[int]) -> Latents:
         """Return at most `archive` more of `past.latents`, to hold beside the `chosen`. The default is the newest."""
-        others = [latent for latent in past.latents.tolist() if latent not in chosen]
+        others = sorted(set(past.latents.tolist()) - set(chosen))
         return others[max(len(others) - self.archive, 0) :]
 
     def place(self, past: Past, chosen: list[int]) -> Latents:
