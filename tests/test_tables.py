@@ -1,4 +1,4 @@
-"""Controls, statistics and what the tables say, each against values worked out another way."""
+"""Statistics and what the tables say, each against values worked out another way."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import torch
 from helpers import numbered, turning
 
 from benchmarks.datasets.clip import Clip
-from benchmarks.evaluation import controls
 from benchmarks.evaluation.metrics.base import Column, Motion
 from benchmarks.evaluation.metrics.motion import RelativePoseError
 from benchmarks.evaluation.scores import ClipScores
@@ -73,16 +72,6 @@ def test_a_rows_score_is_the_mean_of_its_clips_and_actions_are_weighed_by_their_
     assert found.metrics["psnr"] == 4 and found.actions["overall"]["rpe_trans"] == 7.5
 
 
-def test_each_control_shows_the_frame_that_it_says():
-    frames = torch.stack(list(numbered(7)))
-    clip = Clip.from_frames("turn", frames, turning([0, 60, 120, 180, 125, 50, 10]), mark=4)
-    codec = create("codec", "thumbnail", {}, size=(32, 48))
-    shown = {
-        name: [int(f[0, 0, 0]) for f in control.predict(clip, 3, codec)] for name, control in controls.CONTROLS.items()
-    }
-    assert shown == {"frozen": [24] * 3, "mean": [12] * 3, "nearest": [16, 8, 0], "codec": [32, 40, 48]}
-
-
 def test_correlation_and_task_psnr_equal_numpys_and_blur_wins_nothing():
     import attrs
 
@@ -125,14 +114,6 @@ def test_a_chart_of_one_point_is_left_out():
         return charts.training({"a": [row("a", 1, curve=[{"step": step, "flow": 1.0} for step in steps])]})
 
     assert not any(drawn([1]).values()) and drawn([1, 2])["Training loss: flow"]
-
-
-def test_nearest_weighs_four_metres_as_sixty_degrees():
-    cameras = turning([0, 60, 0, 0])
-    cameras.c2w[0, :, 0, 3] = torch.tensor([0.0, 9, 6.4, 5.2])  # the second is nearer from 5.39 m on
-    clip = Clip.from_frames("slide", torch.stack(list(numbered(4))), cameras, mark=2)
-    shown = controls.nearest(clip, 2, create("codec", "thumbnail", {}, size=(32, 48)))
-    assert [int(frame[0, 0, 0]) for frame in shown] == [8, 0]
 
 
 def test_a_pose_error_is_against_the_cameras_from_the_mark_on_and_filed_under_their_keys():

@@ -24,6 +24,7 @@ from benchmarks.datasets.worlds.rendering import Rendering
 from benchmarks.datasets.worlds.scale import Scale
 from benchmarks.datasets.worlds.suite import Suite
 from benchmarks.datasets.worlds.walls import Walls
+from benchmarks.evaluation.controls import CONTROLS
 from benchmarks.provenance.fingerprints import fingerprint
 from memops import MemopsError
 from memops.geometry import cell_centres, project, unproject
@@ -133,6 +134,21 @@ def test_parallax_has_near_things_that_the_walker_never_touches():
     empty = torch.cat([depths(clip) for clip in clips(RoomWorld, 4)])
     assert (crowded <= empty).all() and crowded.min() > 0.2
     assert (crowded < 1.5).float().mean() > 0.1 > 5 * (empty < 1.5).float().mean()
+
+
+def test_parallax_fails_a_predictor_that_takes_the_world_to_be_flat():
+    def control(name, some_clips):
+        scores = []
+        for clip in some_clips:
+            frames = torch.stack(list(CONTROLS[name].predict(clip, 24, SimpleNamespace(size=SIZE))))
+            errors = (frames / 255 - pixels(clip)[clip.mark :] / 255).square()
+            scores.append(-10 * errors[torch.stack(list(clip.focus()))].mean().log10())
+        return np.mean(scores)
+
+    room, crowded = (clips(Suite, 6, tasks=(task,)) for task in ("room", "parallax"))
+    flat = control("warp", room)
+    assert flat > control("nearest", room) + 3 and flat > control("warp", crowded) + 4
+    assert score(crowded) > score(room) - 2
 
 
 def test_light_drifts_and_flickers_until_the_mark_and_then_holds():

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from memops import Codec
 from memops.interfaces import Size
+from memops.scale import Ruler
 
 from ..datasets import video
 from ..datasets.clip import Clip
+from .warp import Views
 
 _METRES_FOR_60_DEGREES = 4.0
 """For `nearest`, moving this far counts as much as that turn."""
@@ -43,6 +45,11 @@ def nearest(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
         yield from map(frame, picks)
 
 
+def warp(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
+    with video.spilled(clip.pixels(codec.size, 0, clip.mark)) as frame:
+        yield from Views(clip.cameras, clip.mark, frame).warped(count)
+
+
 def round_trip(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
     def padded() -> Iterator[Tensor]:
         for frame in clip.pixels(codec.size, 0, clip.mark + count):
@@ -60,10 +67,17 @@ class Control:
     about: str
     sees_truth: bool = False
 
+    def frames(self, clip: Clip, count: int, codec: Codec, pace: float | None) -> Iterator[Tensor]:
+        """Predict `count` frames, with the poses put into metres as a model's are. `pace` is `model.pace`."""
+        context, future = clip.cameras.take(slice(clip.mark)), clip.cameras.take(slice(clip.mark, None))
+        ruler = Ruler(pace).after(context).after(future)
+        return self.predict(attrs.evolve(clip, cameras=ruler.cameras(clip.cameras)), count, codec)
+
 
 CONTROLS = {
     "frozen": Control(frozen, "the last context frame"),
     "mean": Control(mean, "the average of the context"),
     "nearest": Control(nearest, "the context frame nearest in pose"),
+    "warp": Control(warp, "the nearest context frames, pasted on one plane"),
     "codec": Control(round_trip, "the truth, encoded and decoded: the best that a model could do", sees_truth=True),
 }
