@@ -127,5 +127,5 @@ for kind, data in (("pose", {walk(4).c2w[0].tolist()}), ("intrinsics", [[24, 24,
     found = rows(tmp_path / "out")["recent"]
     assert (found["metrics"]["rpe_rot"] is None) == fails and found["metrics"]["reprojection"] is not None
     moving = [name for name, row in rows(tmp_path / "out").items() if not row["clips"][0]["still"]]
-    assert moving == ["recent", "nearest", "codec"]
+    assert moving == ["recent", "nearest", "warp", "codec"]
     assert (tmp_path / "launches").read_text() == "x" * (len(moving) + 1)  # and the true video

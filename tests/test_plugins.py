@@ -105,7 +105,7 @@ def test_faulty_plugins_cost_the_rest_nothing(tmp_path, capsys):
     assert f"plugin {broken}: failed to load: ModuleNotFoundError" in said
     assert "memory 'greedy', step 0: read returned 120 tokens, over the budget of 96" in said
     assert "memory 'rotten', clip 'not-mind-mem-test-0000', chunk 2: read returned NaN" in said
-    assert set(rows(tmp_path)) == {"recent", "frozen", "mean", "nearest", "codec"}
+    assert set(rows(tmp_path)) == {"recent", "frozen", "mean", "nearest", "warp", "codec"}
     assert [failure["name"] for failure in results(tmp_path)["failures"]] == ["lost", "greedy", "rotten"]
 
 

@@ -49,7 +49,7 @@ def test_runs_merge_unless_their_protocols_differ(run, tmp_path, capsys):
         assert mind("--data", run.parent, "--memory", "recent", *QUICK, *more, "--out", tmp_path / name) == 0
     assert mind("report", run, tmp_path / "seed", "--out", tmp_path / "merged") == 0
     found = [(row["name"], row["seed"]) for row in results(tmp_path / "merged")["rows"]]
-    assert len(found) == 7 and {("recent", 0), ("recent", 1), ("uniform", 0)} <= set(found)
+    assert len(found) == 8 and {("recent", 0), ("recent", 1), ("uniform", 0)} <= set(found)
     assert mind("report", run, tmp_path / "horizon", "--out", tmp_path / "mixed") == 2
     assert "horizon: None → 2" in errors(capsys)[0]
 
@@ -80,7 +80,7 @@ def test_the_page_plays_in_chromium_with_no_network(run, tmp_path, width):
             page.select_option("select", index=number)
             videos = page.locator(f"[data-clip='{number}'] video")
             played = "all => all.every(video => video.played.length && video.videoWidth)"
-            assert videos.count() == 7
+            assert videos.count() == 8
             assert any(page.wait_for_timeout(100) or videos.evaluate_all(played) for _ in range(200))
         assert page.locator("option").all_inner_texts() == [MARKUP, "=1+1"]
         assert "<img src=x onerror=alert(2)>" in page.locator("body").text_content()
