@@ -38,8 +38,9 @@ def _of_run(results: Results, key: str) -> Any:
 def _of_row(results: Results, row: Row, key: str) -> Any:
     """The setting's value in a row, or `_ABSENT` if it does not reach that row."""
     section, _, name = key.partition(".")
-    if section == "memory":
-        return row.memory.config.get(name, _ABSENT) if row.memory else _ABSENT
+    if section in ("memory", "policy"):
+        choice = getattr(row, section)
+        return choice.config.get(name, _ABSENT) if choice else _ABSENT
     if section == "objective":
         own = row.objectives
         if own is None and row.memory:  # a swapped row's objectives stand only in its provenance
@@ -72,9 +73,9 @@ def reaches(key: str) -> tuple[str, ...]:
 
 
 def _without_note(name: str, key: str) -> str:
-    """A row's name, without the note that gives this setting of its memory or objective."""
+    """A row's name, without the note that gives this setting of its memory, policy or objective."""
     section, _, setting = key.partition(".")
-    if section not in ("memory", "objective"):
+    if section not in ("memory", "policy", "objective"):
         return name
     label = "objective" if key == "objective.name" else setting
     before, notes, after = re.fullmatch(r"(.*?)(?: \[(.*)\])?( \(.*\))?", name).groups("")  # type: ignore[union-attr]

@@ -19,6 +19,11 @@ def display_name(row: Row) -> str:
     return f"{row.name} {DEPTH_MARK}" if row.uses_depth else row.name
 
 
+def depth_notes(groups: Groups) -> list[str]:
+    has_depth = any(rows[0].uses_depth for rows in groups.values())
+    return [f"{DEPTH_MARK} Given true depth, which is more than the others get."] if has_depth else []
+
+
 def is_baseline(row: Row) -> bool:
     """Whether it is a control that a memory should beat."""
     control = CONTROLS.get(row.varied.series if row.varied else row.name)

@@ -76,26 +76,50 @@ def _labels(runs: Sequence[Results]) -> list[str]:
     return [name if name and names.count(name) == 1 else f"run {number}" for number, name in enumerate(names, 1)]
 
 
+@attrs.frozen
+class _Entry:
+    """A row as its `run` has it, and the `name` that it takes in the merged results."""
+
+    row: Row
+    run: Results
+    name: str
+
+    def renamed(self) -> Row:
+        suffix, varied = self.name.removeprefix(self.row.name), self.row.varied
+        if varied:
+            varied = attrs.evolve(varied, series=varied.series + suffix)
+        return attrs.evolve(self.row, name=self.name, varied=varied)
+
+
+def _repeats(old: Row, new: Row) -> bool:
+    """Tell whether a row of the same name and seed adds nothing: its scores are equal, or it is a plain control."""
+    return old.clips == new.clips or (old.is_control and old.memory is None)
+
+
 def _rows(runs: Sequence[Results], rows_by_run: list[list[Row]], accept_changes: bool) -> list[Row]:
-    """A row that is there already is skipped. Another method of the same name is told apart by its run."""
-    merged: list[tuple[Row, str, Results]] = []
+    """Join the runs' rows, with the controls last.
+
+    If `gim` with seed 0 is there, another `gim` is dropped where it repeats it, keeps the name where it is another
+    seed of the same method, and otherwise becomes `gim (its run's label)`.
+    """
+    entries: list[_Entry] = []
     for run, label, rows in zip(runs, _labels(runs), rows_by_run):
         for row in rows:
             place = (row.name, row.perspective, row.task)
-            namesakes = [entry for entry in merged if (entry[1], entry[0].perspective, entry[0].task) == place]
-            twins = [old for old, _, _ in namesakes if old.seed == row.seed]
-            if any(old.clips == row.clips or (old.is_control and old.memory is None) for old in twins):
+            same_name = [old for old in entries if (old.row.name, old.row.perspective, old.row.task) == place]
+            same_seed = [old for old in same_name if old.row.seed == row.seed]
+            if any(_repeats(old.row, row) for old in same_seed):
                 continue
-            taken = {old.name for old in twins}
-            kin = [
-                old.name
-                for old, _, old_run in namesakes
-                if old.name not in taken and _is_same_method(old, row, old_run, run, accept_changes)
-            ]
-            name = kin[0] if kin else f"{row.name} ({label})" if namesakes else row.name
-            varied = row.varied and attrs.evolve(row.varied, series=row.varied.series + name.removeprefix(row.name))
-            merged.append((attrs.evolve(row, name=name, varied=varied), row.name, run))
-    return sorted((row for row, _, _ in merged), key=lambda row: row.is_control)
+            taken = {old.name for old in same_seed}
+            same_method = [old for old in same_name if _is_same_method(old.row, row, old.run, run, accept_changes)]
+            if free := [old.name for old in same_method if old.name not in taken]:
+                name = free[0]
+            elif same_name:
+                name = f"{row.name} ({label})"
+            else:
+                name = row.name
+            entries.append(_Entry(row, run, name))
+    return sorted((entry.renamed() for entry in entries), key=lambda row: row.is_control)
 
 
 def _test_hashes(run: Results) -> dict[str, Any]:

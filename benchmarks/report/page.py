@@ -14,7 +14,7 @@ from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import first_frames
 from . import charts, overview, quoted, tables
 from .cells import Table
-from .grouping import Groups, Section, sections
+from .grouping import Groups, Section, depth_notes, sections
 from .results import PERSPECTIVES, Results, View, preview_file
 from .verdict import verdict
 
@@ -73,7 +73,7 @@ def _ranking(section: Section) -> dict[str, Any]:
         "introduction": column.note or _INTRODUCTION,
         "bars": bars,
         "curve": curve and _image(curve),
-        "depth_note": " ".join(tables.depth_notes(groups)),
+        "depth_note": " ".join(depth_notes(groups)),
     }
 
 
@@ -148,7 +148,7 @@ def _overview(results: Results, perspective: str) -> dict[str, Any] | None:
         "title": f"{results.protocol.get('data')}, {PERSPECTIVES[perspective]}",
         "tasks": list(anchors),
         "lines": lines,
-        "note": " ".join(tables.depth_notes(tasks[0].groups())),
+        "note": " ".join(depth_notes(tasks[0].groups())),
     }
 
 

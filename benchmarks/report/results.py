@@ -37,17 +37,32 @@ _FIRST_RELEASE_COLUMNS = {
 """Results of version 0.1.0 do not describe their columns."""
 
 
-@attrs.frozen
-class Cost:
-    """Sizes are the largest over clips, and times are medians over chunks."""
+@attrs.frozen(kw_only=True)
+class Cost(Sparse):
+    """What a row costs. Sizes are the largest over clips. What does not apply to a row, or is not known, is None."""
 
-    tokens: int
-    budget: int
-    parameters: int
-    state_bytes: int
-    train_seconds: float
-    chunk_seconds: float
-    memory_over_backbone: float
+    tokens: int | None = None
+    """The memory's tokens that the backbone read for a chunk, or the cached tokens that it attended to."""
+    budget: int | None = None
+    """The most tokens that it was allowed."""
+    parameters: int | None = None
+    """The memory's own weights."""
+    state_bytes: int | None = None
+    """A memory's state at the end of a clip."""
+    device_bytes: int | None = None
+    """The keys and values that a cache policy holds on the device."""
+    host_bytes: int | None = None
+    """The keys and values that it has archived on the host."""
+    train_seconds: float | None = None
+    """Wall-clock time."""
+    chunk_seconds: float | None = None
+    """The median wall-clock time of a chunk."""
+    chunk_quartiles: tuple[float, float] | None = None
+    """The seconds between which the middle half of the timed chunks lie."""
+    chunk_flops: int | None = None
+    """The floating-point operations in a chunk's matrix products, convolutions and attention."""
+    memory_over_backbone: float | None = None
+    """The median time spent outside the backbone, as a share of the time in it."""
 
 
 @attrs.frozen
@@ -62,41 +77,64 @@ class Varied:
 
 @attrs.define(kw_only=True, repr=False)
 class Row(Summary):
-    """One memory, control or prediction, with one seed. Its own scores are the memory test's; `tests` has the others.
-
-    kind: "memory", "control" or "prediction".
-    uses_depth: whether it was given true depth.
-    revisit: the share of its generated frames whose place the context showed.
-    kept: for the first clips, the latents that each chunk drew on; `glimpses` has a picture of them.
-    mirror: whose paths its mirror test took.
-    weights: the digest of its checkpoint.
-    """
+    """One method with one seed, on one task. Its own scores are the memory test's; `tests` has the others."""
 
     name: str
+    """What tables call it. Rows that share a name differ in seed, task or perspective."""
     perspective: str
+    """`1st` or `3rd` person."""
     seed: int
+    """The seed of its training and of its noise."""
     kind: str
+    """`memory`, `policy`, `model` (someone's whole world model), `prediction` (videos or a function) or `control`."""
     task: str | None = None
+    """In a data set of several tasks, the one whose clips it was scored on."""
     about: str | None = None
+    """For a control, what it shows."""
     memory: Choice | None = None
+    """The memory's name and settings."""
+    policy: Choice | None = None
+    """The cache policy's name and settings."""
+    model: Choice | None = None
+    """The outside model's name and settings."""
+    backbone: str | None = None
+    """The weights that a policy ran on, or that a memory's training began from. Tables say where rows differ in it."""
     objectives: list[Choice] | None = None
+    """The losses that the memory was trained with, beside the backbone's."""
     teacher: str | None = beside("objectives")
+    """The geometry teacher of those losses."""
     uses_depth: bool | None = None
+    """Whether it was given true depth."""
     revisit: float | None = None
+    """The share of its generated frames whose place the context showed."""
     varied: Varied | None = None
+    """Its place on the axis of `--vary`, if that setting reaches it."""
     cost: Cost | None = None
+    """Its sizes, times and FLOPs."""
     curve: list[dict[str, Any]] | None = None
+    """Its training losses, each point with its `step`."""
     validation: list[dict[str, Any]] | None = None
+    """Its `psnr` on held-out clips during training, each point with its `step`."""
     stride: int | None = None
+    """The frames in a latent, which turns the numbers in `kept` into frames."""
     kept: dict[str, Any] | None = None
+    """For the clips that the report shows, by name: the latents that each chunk drew on."""
     glimpses: dict[str, str] | None = None
+    """For the same clips: the file with a picture of what the middle chunk drew on."""
     estimator: str | None = None
+    """What estimated cameras from its videos, for the pose errors."""
     depth_estimator: str | None = None
+    """What estimated depth from them, for the reprojection score."""
     tests: dict[str, Summary] = attrs.field(factory=dict)
+    """The scores of the action-space test and the mirror test."""
     mirror: Mirror | None = None
+    """Whose paths its mirror test took."""
     provenance: dict[str, Part] | None = None
+    """By role, the settings, weights and code that it rests on. It is stale when one of them changes."""
     weights: str | None = None
+    """The digest of its checkpoint."""
     folder: str | None = None
+    """Where its videos and checkpoint are, inside the run's folder."""
 
     @property
     def is_control(self) -> bool:

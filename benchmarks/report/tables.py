@@ -8,29 +8,15 @@ import numpy as np
 
 from ..datasets.base import MEMORY_TEST, MIRROR_TEST
 from ..evaluation.metrics.base import Column
-from . import mirror
+from . import costs, mirror
 from .cells import Cell, Line, Table
-from .grouping import DEPTH_MARK, Groups, Section, sections
+from .grouping import Groups, Section, depth_notes, sections
 from .results import PERSPECTIVES, TESTS, Results, Row
 from .stats import FEWEST_CLIPS, Bootstrap, Interval
 
 _ABLATIONS = {"geometry": "Geometry loss", "pruning": "Pruning", "compact": "Compact attention"}
-_COSTS = {
-    "Tokens": ("tokens", 1, 0),
-    "Extra parameters": ("parameters", 1, 0),
-    "State (kB)": ("state_bytes", 1e-3, 0),
-    "Training (s)": ("train_seconds", 1, 0),
-    "Chunk (ms)": ("chunk_seconds", 1e3, 1),
-    "Memory / backbone (%)": ("memory_over_backbone", 100, 1),
-}
-"""Each column's field of `Cost`, its factor and its digits."""
-DEPTH_NOTE = f"{DEPTH_MARK} Given true depth, which is more than the others get."
 TASK_SCORES = ("task_psnr", "psnr")
 """What stands for a task in the overview: the first of these that it has."""
-
-
-def depth_notes(groups: Groups) -> list[str]:
-    return [DEPTH_NOTE] if any(rows[0].uses_depth for rows in groups.values()) else []
 
 
 class Comparison:
@@ -148,19 +134,6 @@ def scores(title: str, section: Section, groups: Groups, test: str = MEMORY_TEST
     return Table(title, lines, notes)
 
 
-def costs(title: str, groups: Groups) -> Table:
-    lines = []
-    for name, rows in groups.items():
-        cells = {
-            heading: Cell(Interval(factor * fmean(getattr(row.cost, field) for row in rows)), digits)
-            for heading, (field, factor, digits) in _COSTS.items()
-        }
-        lines.append(Line(name, cells))
-    notes = ["The state is measured at the end of a clip. Times are wall-clock.", *depth_notes(groups)]
-    notes += [f"{name} was taught by {rows[0].teacher}." for name, rows in groups.items() if rows[0].teacher]
-    return Table(title, lines, notes)
-
-
 def across_tasks(tasks: list[Section], keys: tuple[str, ...]) -> dict[str, dict[str, Cell]]:
     """By row and task, the first of `keys` that the task has."""
     table: dict[str, dict[str, Cell]] = {}
@@ -223,7 +196,7 @@ def build(results: Results) -> Iterator[Table]:
         built += _overviews(results, perspective)
         built += [table for section in own for table in _of_section(section)]
         if own and (priced := {name: rows for name, rows in own[0].groups().items() if rows[0].cost}):
-            built.append(costs(f"Cost: {attrs.evolve(own[0], task=None).title}", priced))
+            built.append(costs.table(f"Cost: {attrs.evolve(own[0], task=None).title}", priced))
     if absences := _absences(results):
         first = built[0] if built else Table("No row has a score", [], [])
         built[:1] = [attrs.evolve(first, notes=absences + first.notes)]
