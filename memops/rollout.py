@@ -13,18 +13,30 @@ import torch
 from torch import Tensor
 
 from . import checks, seeds
-from .calls import check_target
+from .calls import check_finite_tokens, check_target
 from .config import differences, unstructure
 from .errors import MemopsError, one_line
-from .interfaces import Chunk, MemoryOperator
+from .interfaces import Chunk
 from .model import WorldModel
+from .scale import Ruler
 from .state import flatten, unflatten
 from .storage import check_format, read_tensors, write_tensors
-from .values import Cameras, Frames, Tokens
+from .transfer import upload
+from .values import Cameras, Frames, Tokens, take
 from .weights import signature
 
-FORMAT = 2
+FORMAT = 3
 _SAVED = ("seed", "clip", "text", "chunk", "state", "_first", "_newest")
+
+
+@attrs.frozen(eq=False)
+class _Turn:
+    """A step that has begun. `noisy` has the caller's cameras; the history's `first` and `newest` are in metres."""
+
+    noisy: Frames
+    ruler: Ruler
+    first: Cameras
+    newest: Cameras
 
 
 class Rollout:
@@ -32,9 +44,14 @@ class Rollout:
 
     Noise depends on `seed`, `clip` and the chunk's number alone. `text` [B, tokens, channels] is for backbones
     that read a caption, and is all zero if not given. The history stays on the host.
+
+    Poses may have any unit. It is measured from all that is observed before the first step, or else from the first
+    movement after that, and then held. `unit` states it instead, as a metre's length in the poses.
     """
 
-    def __init__(self, model: WorldModel, *, seed: int = 0, clip: str = "", text: Tensor | None = None) -> None:
+    def __init__(
+        self, model: WorldModel, *, seed: int = 0, clip: str = "", text: Tensor | None = None, unit: float | None = None
+    ) -> None:
         self.model, self.seed, self.clip = model, seed, clip
         self.text = None if text is None else text.detach().clone()
         self.chunk = 0
@@ -47,6 +64,9 @@ class Rollout:
         self._idle_by_default = True
         self._first: Cameras | None = None
         self._newest: Cameras | None = None
+        self._ruler = model.ruler() if unit is None else model.ruler().fixed(unit)
+        self._context: tuple[Frames, ...] | None = () if unit is None and self._ruler.pace is not None else None
+        """What has been observed, for as long as more of it may change the unit."""
 
     @torch.no_grad()
     def observe(self, frames: Frames) -> None:
@@ -54,13 +74,16 @@ class Rollout:
         self._check(frames)
         if not frames.latents.is_meta and not frames.latents.isfinite().all():
             raise MemopsError("the observed latents hold NaN or infinity")
-        self._write(frames)
+        frames = attrs.evolve(frames, depth=frames.depth if self.model.memory.needs_depth else None).cpu()
+        self._write(frames, self._ruler.after(frames.cameras, frames.depth))
+        if self._context is not None:
+            self._context += (frames.clone(),)
 
     @torch.no_grad()
     def step(self, cameras: Cameras, actions: Tensor | None = None, *, noise: Tensor | None = None) -> Frames:
         """Generate one latent for each camera, and add them to the history. `actions` [B, L, 4] default to idle."""
-        noisy = self._begin(cameras, actions, noise)
-        return self._finish(noisy, _sample([self], [noisy])[0])
+        turn = self._begin(cameras, actions, noise)
+        return self._finish(turn, _sample([self], [turn])[0])
 
     @staticmethod
     @torch.no_grad()
@@ -71,14 +94,14 @@ class Rollout:
         """
         if len(paths) != len(rollouts) or len({id(rollout.model) for rollout in rollouts}) > 1:
             raise MemopsError("step_together takes rollouts of one model, and (cameras, actions) for each")
-        noisy = [rollout._begin(cameras, actions, None) for rollout, (cameras, actions) in zip(rollouts, paths)]
+        turns = [rollout._begin(cameras, actions, None) for rollout, (cameras, actions) in zip(rollouts, paths)]
         batches = defaultdict(list)
         for number, rollout in enumerate(rollouts):
-            batches[rollout._layout(noisy[number])].append(number)
+            batches[rollout._layout(turns[number].noisy)].append(number)
         latents: dict[int, Tensor] = {}
         for numbers in batches.values():
-            latents.update(zip(numbers, _sample([rollouts[n] for n in numbers], [noisy[n] for n in numbers])))
-        return [rollout._finish(noisy[number], latents[number]) for number, rollout in enumerate(rollouts)]
+            latents.update(zip(numbers, _sample([rollouts[n] for n in numbers], [turns[n] for n in numbers])))
+        return [rollout._finish(turns[number], latents[number]) for number, rollout in enumerate(rollouts)]
 
     @contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -88,9 +111,21 @@ class Rollout:
             where = f"memory '{self.model.config.memory.name}', clip '{self.clip}', chunk {self.chunk}"
             raise MemopsError(f"{where}: {error}") from error
 
-    def _begin(self, cameras: Cameras, actions: Tensor | None, noise: Tensor | None) -> Frames:
+    def _hold_unit(self) -> None:
+        """End the context. If it came in parts, measure it whole, and write it again where that changes the unit."""
+        if self._context is not None and len(self._context) > 1:
+            whole = Frames.cat(self._context)
+            ruler = self.model.ruler().after(whole.cameras, whole.depth)
+            if not ruler.agrees_with(self._ruler):
+                state = None
+                for part in self._context:
+                    state = self.model.write(state, ruler.frames(part))
+                self.state, self._ruler = state, ruler
+        self._context = None
+
+    def _begin(self, cameras: Cameras, actions: Tensor | None, noise: Tensor | None) -> _Turn:
         """Read the memory, and return the next chunk with noise for its latents."""
-        if self._first is None:
+        if self._first is None or self._newest is None:
             raise MemopsError("observe at least one frame before the first step")
         check_target(cameras)
         keys = (self.seed, self.clip, self.chunk)
@@ -103,9 +138,12 @@ class Rollout:
         noisy = Frames(noise, cameras, actions, torch.zeros(batch, count, dtype=torch.bool, device="cpu"))
         self._check(noisy)
         with self._named_in_errors():
-            self.tokens = self.model.recall(self.state, cameras, seeds.generator(*keys, "read"))
-        self._read_from = (self.state, cameras.clone())
-        return noisy
+            self._hold_unit()
+            ruler = self._ruler.after(cameras)
+            target = ruler.cameras(cameras)
+            self.tokens = self.model.recall(self.state, target, seeds.generator(*keys, "read"))
+        self._read_from = (self.state, target.clone())
+        return _Turn(noisy, ruler, first=ruler.cameras(self._first), newest=ruler.cameras(self._newest))
 
     def _layout(self, noisy: Frames) -> Hashable:
         """What chunks must have in common to share a batch."""
@@ -113,12 +151,14 @@ class Rollout:
         text = None if self.text is None else self.text.shape[1:]
         return len(noisy), noisy.actions is None, len(self.tokens), self.tokens.cameras is None, text
 
-    def _finish(self, noisy: Frames, latents: Tensor) -> Frames:
-        frames = attrs.evolve(noisy, latents=latents)
+    def _finish(self, turn: _Turn, latents: Tensor) -> Frames:
+        frames = attrs.evolve(turn.noisy, latents=latents)
         with self._named_in_errors():
             if not latents.isfinite().all():
+                assert self.tokens is not None
+                check_finite_tokens(self.tokens)
                 raise MemopsError("the backbone returned NaN or infinity")
-            self._write(frames)
+            self._write(frames.cpu(), turn.ruler)
         self.chunk += 1
         return frames
 
@@ -138,13 +178,16 @@ class Rollout:
         if frames.depth is not None and self.model.memory.needs_depth:
             checks.check_depth(frames.depth)
 
-    def _write(self, frames: Frames) -> None:
-        self.state = self.model.write(self.state, frames.cpu())
+    def _write(self, frames: Frames, ruler: Ruler) -> None:
+        self.state = self.model.write(self.state, ruler.frames(frames))
+        self._ruler = ruler
         self._first = self._first or frames.cameras.take([0])
         self._newest = frames.cameras.take([-1])
 
+    @torch.no_grad()
     def replay(self, frames: Frames) -> None:
         """Go on as if `step` had just generated `frames`, without running the backbone."""
+        self._hold_unit()
         self.observe(attrs.evolve(frames, observed=torch.zeros_like(frames.observed), depth=None))
         self.tokens, self._read_from, self.backbone_seconds = None, None, 0.0
         self.chunk += 1
@@ -169,7 +212,8 @@ class Rollout:
 
     def save(self, path: str | Path) -> None:
         """Write everything but the model to one safetensors file."""
-        tensors, outline = flatten({name: getattr(self, name) for name in _SAVED})
+        scale = {"ruler": attrs.asdict(self._ruler), "context": self._context}
+        tensors, outline = flatten({name: getattr(self, name) for name in _SAVED} | scale)
         notes = {
             "format": FORMAT,
             "rollout": outline,
@@ -192,12 +236,17 @@ class Rollout:
             changed = differences(notes["model"], _identity(model))
             saved = unflatten(tensors, notes["rollout"], model.device)
             vars(rollout).update({name: saved[name] for name in _SAVED})
+            # Before format 3, poses were taken to be in metres.
+            rollout._ruler, rollout._context = Ruler(**saved.get("ruler", {"pace": None})), saved.get("context")
+            if rollout._ruler.pace != model.ruler().pace:
+                changed.append("another pace")
             # Format 1 names no weights, and a step without actions was given none at all.
             rollout._idle_by_default = notes.get("idle_by_default", False)
             if "weights" in notes:
-                signatures = _signatures(model)
-                shaping = ["codec"] if _is_plain_frames(rollout.state, model.memory) else list(signatures)
-                changed += [f"other {part} weights" for part in shaping if notes["weights"][part] != signatures[part]]
+                other = [part for part, now in _signatures(model).items() if notes["weights"][part] != now]
+                if other and not changed and _is_plain_frames(rollout.state, model):
+                    other = [part for part in other if part == "codec"]
+                changed += [f"other {part} weights" for part in other]
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise MemopsError(f"{path}: not a saved rollout ({one_line(error)})") from None
         if changed:
@@ -205,14 +254,14 @@ class Rollout:
         return rollout
 
 
-def _sample(rollouts: Sequence[Rollout], chunks: Sequence[Frames]) -> Sequence[Tensor]:
+def _sample(rollouts: Sequence[Rollout], turns: Sequence[_Turn]) -> Sequence[Tensor]:
     """The clean latents of each rollout's noisy chunk, from one batch."""
     model, began = rollouts[0].model, time.perf_counter()
     backbone, sampler = model.backbone, model.config.sampler
-    noisy = Frames.cat(chunks, 0)
+    noisy = Frames.cat([turn.ruler.frames(turn.noisy) for turn in turns], 0)
     tokens = Tokens.cat([rollout.tokens for rollout in rollouts if rollout.tokens is not None], 0)
-    first = Cameras.cat([rollout._first for rollout in rollouts if rollout._first], 0)
-    newest = Cameras.cat([rollout._newest for rollout in rollouts if rollout._newest], 0)
+    first = Cameras.cat([turn.first for turn in turns], 0)
+    newest = Cameras.cat([turn.newest for turn in turns], 0)
     chunk = Chunk(noisy.cameras, noisy.actions, first, newest, model.config.memory_frames)
     texts = [rollout.text for rollout in rollouts if rollout.text is not None]
     text = torch.cat(texts) if texts else None
@@ -226,10 +275,10 @@ def _sample(rollouts: Sequence[Rollout], chunks: Sequence[Frames]) -> Sequence[T
             v = backbone.denoise(prepared, z, timestep).float()
             return v if blank is None else backbone.denoise(blank, z, timestep).float().lerp(v, sampler.guidance)
 
-        latents = sampler.sample(velocity, noisy.latents.to(model.device)).cpu()  # the copy waits for a GPU
+        latents = sampler.sample(velocity, upload(noisy.latents, model.device)).cpu()  # the copy waits for a GPU
     for rollout in rollouts:
         rollout.backbone_seconds = (time.perf_counter() - began) / len(rollouts)
-    return [part.clone() for part in latents.split([len(own.latents) for own in chunks])]
+    return [part.clone() for part in latents.split([len(turn.noisy.latents) for turn in turns])]
 
 
 def _identity(model: WorldModel) -> dict[str, Any]:
@@ -246,7 +295,12 @@ def _signatures(model: WorldModel) -> dict[str, str]:
     }
 
 
-def _is_plain_frames(state: Any, memory: MemoryOperator) -> bool:
-    """Whether the default `write`, or `keep_ends`, made this state."""
-    keeps_all = type(memory).write is MemoryOperator.write
-    return state is None or (isinstance(state, Frames) and (keeps_all or state.source is not None))
+@torch.no_grad()
+def _is_plain_frames(state: Any, model: WorldModel) -> bool:
+    """Tell whether a state is only frames as they were seen: writing those frames then leaves their latents alone."""
+    if not isinstance(state, Frames):
+        return state is None
+    if model.memory.needs_depth and state.depth is None:
+        return False
+    again = model.write(None, state)
+    return isinstance(again, Frames) and torch.equal(again.latents, take(state.latents, again.indices()))

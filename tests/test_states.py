@@ -34,12 +34,17 @@ def written(model, parts):
     return states[1:]
 
 
+def whole_history(parts):
+    joined = Frames.cat(parts)
+    return attrs.evolve(joined.numbered(), written=len(joined))
+
+
 def test_the_default_write_moves_the_history_only_now_and_then(keeps_all):
     parts = [random_frames(2, seed=seed) for seed in range(100)]
     states = written(keeps_all, parts)
     assert len({state.latents.data_ptr() for state in states}) <= 12
     for count in (1, 2, 3, 50, 100):
-        assert alike(states[count - 1], Frames.cat(parts[:count]))
+        assert alike(states[count - 1], whole_history(parts[:count]))
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -48,7 +53,7 @@ def test_two_futures_of_one_state_do_not_overwrite_each_other(keeps_all, batch):
     state = written(keeps_all, parts[:4])[-1]
     futures = [keeps_all.write(state, part) for part in parts[4:]]
     for future, part in zip(futures, parts[4:]):
-        assert alike(future, Frames.cat([*parts[:4], part]))
+        assert alike(future, whole_history([*parts[:4], part]))
 
 
 def test_a_later_write_disturbs_neither_a_pending_gradient_nor_inference_mode(keeps_all):
@@ -68,8 +73,10 @@ def test_spare_room_is_neither_counted_nor_saved(keeps_all, tmp_path):
     parts.observe(random_frames(20))
     assert size_in_bytes(parts.state) == size_in_bytes(whole.state)
     for name, rollout in (("whole", whole), ("parts", parts)):
+        rollout.step(walk(2))
         rollout.save(tmp_path / name)
-    assert (tmp_path / "parts").stat().st_size == (tmp_path / "whole").stat().st_size
+    sizes = [size_in_bytes(load_file(tmp_path / name)) for name in ("whole", "parts")]
+    assert sizes[0] == sizes[1]
 
 
 def test_recent_holds_its_window_alone_and_names_frames_in_the_whole_history():
@@ -85,7 +92,7 @@ def test_recent_holds_its_window_alone_and_names_frames_in_the_whole_history():
 def test_a_state_of_every_frame_continues_under_a_bounded_memory():
     model = small_model("recent")
     bounded, released = started(model, 50), started(model, 50)
-    released.state = random_frames(50)
+    released.state = model.ruler().after(walk(50)).frames(random_frames(50))
     for _ in range(2):
         assert torch.equal(released.step(walk(2)).latents, bounded.step(walk(2)).latents)
         assert torch.equal(released.sources, bounded.sources)
