@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .geometry import CAMERA_FEATURES
+from .transfer import upload
 from .values import Cameras
 
 DIRECTION, BEARING = slice(3, 6), slice(9, 12)
@@ -19,6 +20,11 @@ _LABEL_SCALE = 0.7
 def without_autocast(tensor: Tensor) -> torch.autocast:
     """A context in which layers on this tensor's device compute in their own precision."""
     return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+
+
+def like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Give `tensor` the device and type of `other`, as `to` does, without making the host wait for a GPU."""
+    return upload(tensor, other.device, other.dtype)
 
 
 class Recomputable(nn.Module):
@@ -48,7 +54,7 @@ class CameraLinear(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         weight = self.weight
-        features = features.to(weight.device, torch.float32)
+        features = upload(features, weight.device, torch.float32)
         with without_autocast(weight):
             if self.frequencies:
                 features = self._with_waves(features)
@@ -68,7 +74,7 @@ class DistanceEmbedding(nn.Module):
         """[B, T, 1, 1, d], to add to each frame's tokens."""
         distance = (cameras.positions - origin.positions).norm(dim=-1, keepdim=True).float()
         nearness = (-distance / distance.new_tensor(self.scales)).exp()
-        return (nearness.to(self.weight) @ self.weight)[:, :, None, None]
+        return (like(nearness, self.weight) @ self.weight)[:, :, None, None]
 
 
 class GeneratedEmbedding(nn.Module):
@@ -80,7 +86,7 @@ class GeneratedEmbedding(nn.Module):
 
     def forward(self, observed: Tensor) -> Tensor:
         """[B, T, 1, 1, d], to add to each frame's tokens. It is zero where `observed` [B, T] is true."""
-        return (~observed).to(self.weight)[..., None, None, None] * self.weight
+        return like(~observed, self.weight)[..., None, None, None] * self.weight
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:

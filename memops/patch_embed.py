@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from .geometry import cell_centres, ray_features
 from .interfaces import LatentShape
+from .layers import like
+from .transfer import upload
 from .values import Cameras
 
 
@@ -19,9 +21,9 @@ class PatchEmbed(nn.Module):
     def patches(self, latents: Tensor) -> Tensor:
         """See `Embed`."""
         cells = rearrange(latents, "b t c (h p) (w q) -> b t h w (c p q)", p=self.patch, q=self.patch)
-        return self.linear(cells.to(self.linear.weight))
+        return self.linear(like(cells, self.linear.weight))
 
     def cameras(self, cameras: Cameras, origin: Cameras) -> Tensor:
         """See `Embed`."""
         features = ray_features(cameras, origin, cell_centres(*self.grid))
-        return features.unflatten(2, self.grid).to(self.linear.weight.device)
+        return upload(features.unflatten(2, self.grid), self.linear.weight.device)

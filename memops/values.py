@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from . import checks
 from .errors import MemopsError
+from .transfer import upload
 
 Index = slice | Tensor | Sequence[int]
 Concatenate = Callable[[Sequence[Tensor]], Tensor]
@@ -26,7 +27,7 @@ def take(tensor: Tensor, index: Index) -> Tensor:
     """Index axis 1 by a slice, by [K] indices for the whole batch, or by [B, K] indices."""
     if isinstance(index, slice):
         return tensor[:, index]
-    index = torch.as_tensor(index, device=tensor.device)
+    index = upload(index if isinstance(index, Tensor) else torch.tensor(index, device="cpu"), tensor.device)
     return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], index]
 
 

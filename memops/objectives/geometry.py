@@ -10,7 +10,7 @@ from ..config import between
 from ..errors import MemopsError
 from ..geometry import cell_centres, rays
 from ..interfaces import Evidence, Objective, Size
-from ..layers import CameraLinear, mlp
+from ..layers import CameraLinear, like, mlp
 from ..values import Cameras
 
 
@@ -69,5 +69,5 @@ class Geometry(Objective):
         x = x + self.ffn(self.norm_ffn(x))
         predicted = self.out(self.norm_out(x)).float()
         assert evidence.features is not None
-        wanted = evidence.features.detach().to(predicted).reshape_as(predicted)
+        wanted = like(evidence.features.detach(), predicted).reshape_as(predicted)
         return self.config.weight * (1 - F.cosine_similarity(predicted, wanted, dim=-1).mean())  # Eq. 14

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Evidence, Objective, Size
-from ..layers import mlp
+from ..layers import like, mlp
 
 
 @attrs.frozen
@@ -40,7 +40,7 @@ class GeometryForcing(Objective):
         weight = self.project.get_parameter("0.weight")
         projected = self.project(hidden.movedim(1, -1).to(weight)).float()
         assert evidence.features is not None
-        wanted = evidence.features.detach().to(projected).flatten(0, 1)
+        wanted = like(evidence.features.detach(), projected).flatten(0, 1)
         angular = -F.cosine_similarity(projected, wanted, dim=-1).mean()
         # The mean is over channels too, so that the weight means the same for teachers of any width.
         rescaled = self.rescale(F.normalize(projected, dim=-1).to(weight))

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from ..config import between
 from ..geometry import cell_centres, project, unproject
 from ..interfaces import Embed, LatentShape, MemoryOperator
+from ..layers import like
+from ..transfer import upload
 from ..values import Cameras, Frames, Tokens
 
 _METRES_A_RADIAN = 4.0
@@ -53,7 +55,7 @@ def splat(views: Frames, target: Cameras) -> tuple[Tensor, Tensor]:
     claims = torch.where(z == nearest.gather(1, cell), torch.arange(last + 1, device="cpu"), last)
     winner = claims.new_full((batch, cells), last).scatter_reduce(1, cell, claims, "amin")
     latents = views.latents.transpose(1, 2).flatten(2)
-    found = latents.take_along_dim(winner[:, None].to(latents.device), 2)
+    found = latents.take_along_dim(upload(winner[:, None], latents.device), 2)
     return found.view(batch, channels, height, width), nearest.isinf().view(batch, 1, height, width)
 
 
@@ -108,8 +110,8 @@ class Mosaic(MemoryOperator):
         for time, index in zip(times, chosen.unbind(1)):
             camera = target.take([time])
             latents, holes = splat(state.take(index), camera)
-            holes = holes.to(self.hole_latent.device)
-            latents = torch.where(holes, self.hole_latent, latents.to(self.hole_latent))
+            holes = upload(holes, self.hole_latent.device)
+            latents = torch.where(holes, self.hole_latent, like(latents, self.hole_latent))
             missing = F.adaptive_avg_pool2d(holes.to(self.hole_token), (rows, columns))
             values = embed.patches(latents[:, None]) + missing[..., None] * self.hole_token
             # A mosaic takes the position of the target that it shows.

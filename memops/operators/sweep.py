@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..config import between
 from ..geometry import cell_centres, project, unproject
 from ..interfaces import Embed, LatentShape, MemoryOperator
+from ..layers import like
 from ..values import Cameras, Frames, Tokens
 
 # Keeping and choosing views.
@@ -156,19 +157,19 @@ class Sweep(MemoryOperator):
         _, height, width = self.latent_shape
         inverse = self._inverse_depths()
         views, target = views.relative_to(target), target.relative_to(target)
-        rays = unproject(target, cell_centres(height, width)).to(inverse)  # [N, 1, P, 3]
+        rays = like(unproject(target, cell_centres(height, width)), inverse)  # [N, 1, P, 3]
 
         # In a view's grid coordinates, the point at inverse depth ρ along a ray r is K Rᵀ (r - ρ t).
-        matrix = _grid_matrices(views).to(inverse)
+        matrix = like(_grid_matrices(views), inverse)
         at_infinity = matrix @ rays.mT  # [N, S, 3, P]
-        parallax = matrix @ views.positions.to(inverse)[..., None] * inverse  # [N, S, 3, D]
+        parallax = matrix @ like(views.positions, inverse)[..., None] * inverse  # [N, S, 3, D]
         x, y, z = (at_infinity[:, :, :, None] - parallax[..., None]).unbind(2)
         z = z.clamp_min(1e-4)  # a point behind a view lands far outside it
         x, y = x / z, y / z
         inside = ((_EDGE - torch.maximum(x.abs(), y.abs())) * (1 / _EDGE_FADE)).clamp(0, 1)
 
         grid = torch.stack([x, y], -1).flatten(0, 1)
-        found = F.grid_sample(latents.flatten(0, 1).to(grid), grid, padding_mode="border", align_corners=False)
+        found = F.grid_sample(like(latents.flatten(0, 1), grid), grid, padding_mode="border", align_corners=False)
         shape = (len(rays), len(views), -1, self.config.depths, height, width)
         return found.view(shape), inside.view(shape)
 
@@ -178,7 +179,7 @@ class Sweep(MemoryOperator):
         A depth costs more where the views disagree, or where too few of them see the point.
         """
         view_sharpness, match_sharpness = self.sharpness.float().exp()
-        distance = distance.to(found)[..., None, None, None, None]
+        distance = like(distance, found)[..., None, None, None, None]
         with torch.no_grad():
             weight = inside * (-distance).exp() + 1e-6
             total = weight.sum(1)

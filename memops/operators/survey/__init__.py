@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ...config import between
 from ...interfaces import Embed, LatentShape, MemoryOperator
-from ...layers import without_autocast
+from ...layers import like, without_autocast
+from ...transfer import upload
 from ...values import Cameras, Frames, Tokens
 from .correction import DepthCorrection
 from .fusion import DOUBTS, Views, blend, find_surface
@@ -90,11 +91,11 @@ class Survey(MemoryOperator):
         maps = []
         for group in distinct.split(self._group(self.config.neighbours)):
             clip, frames = group[:, 0], group[:, 1:]
-            latents = bank.latents[clip[:, None], frames].to(device, torch.float32)
+            latents = upload(bank.latents[clip[:, None], frames], device, torch.float32)
             cameras = _at(bank.cameras, clip, frames)
             warp = Warp.between(cameras.take(slice(1)), cameras.take(slice(1, None)), latents)
             maps.append(estimate_depth(latents[:, 0], latents[:, 1:], warp, self._planes(device)))
-        return torch.cat(maps)[place].unflatten(0, index.shape)
+        return torch.cat(maps)[upload(place, device)].unflatten(0, index.shape)
 
     def guess(self, bank: Frames, target: Cameras, index: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """Latents [B, L, C, H, W] and doubts [B, L, DOUBTS, H, W] for the targets, from the views `index` [B, L, S]."""
@@ -107,16 +108,16 @@ class Survey(MemoryOperator):
         for group in torch.arange(batch * targets, device="cpu").split(self._group(count)):
             clip, time = group // targets, group % targets
             frames = index[clip, time]
-            latents = bank.latents[clip[:, None], frames].to(device, torch.float32)
+            latents = upload(bank.latents[clip[:, None], frames], device, torch.float32)
             camera, cameras = _at(target, clip, time[:, None]), _at(bank.cameras, clip, frames)
             views = Views(
                 latents=latents,
-                depth=None if depth is None else depth[clip, time],
+                depth=None if depth is None else depth.flatten(0, 1)[upload(group, device)],
                 warp=Warp.between(camera, cameras, latents),
-                moved=(cameras.positions - camera.positions).norm(dim=-1).to(latents),
-                turned=(cameras.rotations - camera.rotations)[..., 2].norm(dim=-1).to(latents),
-                generated=(~bank.observed[clip[:, None], frames]).to(latents),
-                ages=ages(bank)[clip[:, None], frames].to(latents) if self.config.prefer_newer else None,
+                moved=like((cameras.positions - camera.positions).norm(dim=-1), latents),
+                turned=like((cameras.rotations - camera.rotations)[..., 2].norm(dim=-1), latents),
+                generated=like(~bank.observed[clip[:, None], frames], latents),
+                ages=like(ages(bank)[clip[:, None], frames], latents) if self.config.prefer_newer else None,
             )
             surface = find_surface(views, self._planes(device), self.correction)
             results.append(blend(views, surface))
@@ -139,8 +140,8 @@ class Survey(MemoryOperator):
         with without_autocast(weight):
             guess, _ = self.guess(older, target.cameras, index, weight.device)
 
-        error = (guess - target.latents.to(guess)).square().mean((1, 2, 3, 4))
-        had_enough_views = older.observed.gather(1, index[:, 0]).all(1).to(error)
+        error = (guess - like(target.latents, guess)).square().mean((1, 2, 3, 4))
+        had_enough_views = like(older.observed.gather(1, index[:, 0]).all(1), error)
         return {"guess": _LOSS_WEIGHT * (had_enough_views * (error / _SMALL_ERROR).log1p()).mean()}
 
     def read(self, state: Frames, target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:

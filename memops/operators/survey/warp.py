@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...geometry import cell_centres, unproject
+from ...layers import like
 from ...values import Cameras
 
 _EDGE, _EDGE_FADE = 1.04, 0.1
@@ -35,13 +36,13 @@ class Warp:
         """For `camera` [N, 1] and `views` [N, S], at the size and on the device of `maps` [..., H, W]."""
         height, width = maps.shape[-2:]
         views, camera = views.relative_to(camera), camera.relative_to(camera)
-        rays = unproject(camera, cell_centres(height, width)).to(maps)
+        rays = like(unproject(camera, cell_centres(height, width)), maps)
         focal, centre = views.intrinsics.chunk(2, -1)
         lens = torch.diag_embed(F.pad(2 * focal, (0, 1), value=1.0))
         lens[..., :2, 2] = 2 * centre - 1
-        to_picture = (lens @ views.rotations.mT).to(maps)
+        to_picture = like(lens @ views.rotations.mT, maps)
         far = (to_picture @ rays.mT).unflatten(-1, (1, height, width))
-        parallax = to_picture @ views.positions.to(maps)[..., None]
+        parallax = to_picture @ like(views.positions, maps)[..., None]
         return cls(far, parallax[..., None, None])
 
     def look(self, maps: Tensor, inverse: Tensor, mode: str = "bilinear") -> Sights:
