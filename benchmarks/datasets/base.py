@@ -61,6 +61,8 @@ class Dataset(Component, ABC):
     """The tests to run unless `data.tests` names others."""
     perspectives: tuple[str, ...] = ("1st", "3rd")
     """The first is the default."""
+    has_truth: bool = True
+    """Whether its test clips have true frames from the mark on. Each clip says the same as `Clip.has_truth`."""
     has_depth: bool = False
     """Whether every clip has true depth."""
     has_actions: bool = False
@@ -70,6 +72,10 @@ class Dataset(Component, ABC):
 
     A key such as "memory gim.keep" is for that memory alone.
     """
+    for_outside_models: Mapping[str, Any] = MappingProxyType({})
+    """Further defaults, by key, for a run of outside models alone and for an export. They may set `data.KEY` too."""
+    takes_one_image: bool = False
+    """Whether a model that starts from one image may be given the last frame of a longer context."""
 
     def __init__(self, config: Any = None) -> None:
         self.config = self.Config() if config is None else config

@@ -81,6 +81,17 @@ class HeldFrames:
         return None if self.depths is None else iter(self.depths)
 
 
+@attrs.frozen(kw_only=True)
+class Revisit:
+    """The frames `first` and `again` of a clip have one pose. Its view was out of sight for `away` frames between."""
+
+    first: int
+    again: int
+    away: int
+    kind: str
+    """How the camera came back."""
+
+
 @attrs.frozen(eq=False, slots=False)
 class Clip:
     """`cameras` (a batch of one) and `actions` [F, 4] have an entry a frame. The model sees those before `mark`."""
@@ -98,6 +109,10 @@ class Clip:
     """The cameras that the pictures follow, where the model is given others."""
     focus: Callable[[], Iterator[Tensor]] | None = None
     """Gives a mask [H, W] for each frame from the mark on: the pixels that the clip's task is about."""
+    has_truth: bool = True
+    """Whether there are true frames from the mark on. If not, a video can be compared only with itself."""
+    revisits: tuple[Revisit, ...] = ()
+    """The pairs of frames that the metric `consistency` compares."""
 
     @classmethod
     def from_frames(

@@ -1,5 +1,6 @@
 """The scores of a clip, and of a test."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -10,10 +11,44 @@ Scores = dict[str, float | None]
 
 
 @attrs.define(kw_only=True)
+class PairScores(Sparse):
+    """A return to an earlier pose, against the first visit. Frames count from the clip's start."""
+
+    first: int
+    again: int
+    kind: str
+    """How the camera came back."""
+    away: int
+    """For how many frames the place was out of view."""
+    seconds: float
+    """The same in seconds."""
+    likeness: float
+    """Of the return and the first visit."""
+    chance: float
+    """The highest likeness of the return and any frame that looks elsewhere."""
+    sharpness: float
+    consistency: float
+    picture: str | None = None
+    """The two frames side by side, for the worst pair of a clip."""
+
+
+@attrs.frozen
+class Distances:
+    """R2M-Bench's mean distances in a clip: of revisits, of other pairs as far apart in time, and of near frames."""
+
+    kind: str
+    """How the camera came back."""
+    revisit: float
+    baseline: float
+    short: float
+
+
+@attrs.define(kw_only=True)
 class ClipScores(Sparse):
     """`missing` has the reason for each score that is None. A `still` video never moves.
 
     `shortfall` counts the frames at the clip's end that the video lacks, and that are not scored.
+    A clip with revisits has their `pairs`, their `distances` by network, and whether its video `ignores_path`.
     """
 
     name: str
@@ -27,6 +62,14 @@ class ClipScores(Sparse):
     scale: float | None = beside("actions")
     actions: dict[str, Any] | None = attrs.field(default=None, repr=False)
     preview: str | None = None
+    pairs: list[PairScores] | None = attrs.field(default=None, repr=False)
+    distances: dict[str, Distances] | None = attrs.field(default=None, repr=False)
+    ignores_path: bool | None = None
+
+    def leave_out(self, keys: Sequence[str], reason: str) -> None:
+        """Make these scores null, for this reason."""
+        self.metrics |= dict.fromkeys(keys)
+        self.missing |= dict.fromkeys(keys, reason)
 
 
 @attrs.define(kw_only=True)

@@ -20,8 +20,9 @@ from ..provenance.parts import Part, describe, describe_code
 from ..support.messages import log
 from .config import NotDownloaded, Scoring
 from .frame_scores import FrameScorer, Loaded, measured
-from .metrics.base import STILL, Column, Compared, Metric, MotionMetric
+from .metrics.base import STILL, Column, Compared, Metric, MotionMetric, RevisitMetric
 from .motion_scores import MotionScorer
+from .revisit_scores import RevisitScorer
 from .score_cache import Measurements
 from .scores import ClipScores
 
@@ -30,6 +31,7 @@ _STILL_BELOW = 1.5
 _STILL_SIZE = (48, 64)
 _OFFICIAL_BATCH = 100
 _ALL_DROPPED = "MIND's evaluator drops every frame of it. Leave out --official-frames."
+_NO_TRUTH = "these clips have no true video to compare with. Use --metrics consistency."
 
 
 def is_still(frames: Iterable[Tensor]) -> bool:
@@ -50,7 +52,7 @@ class Scorer:
         self.parts: dict[str, Part] = {"scoring": describe_code("scoring", Scorer)}
         self._of_frames: list[Loaded] = []
         self._not_downloaded: set[str] = set()
-        of_motion = []
+        of_motion, of_revisits = [], []
         for choice in settings.metrics:
             metric: Metric = create("metric", choice.name, choice.config)
             part = self.parts[f"metric {choice.name}"] = describe("metric", choice, metric.weights(self.config))
@@ -58,11 +60,14 @@ class Scorer:
             self.columns |= columns
             if isinstance(metric, MotionMetric):
                 of_motion.append((metric, part))
+            elif isinstance(metric, RevisitMetric):
+                of_revisits.append((metric, part, list(columns)))
             else:
                 self._of_frames.append(Loaded(next(iter(columns)), metric, part))
         estimators = {"estimator": settings.estimator, "depth_estimator": settings.depth_estimator}
         self.frames = FrameScorer(self.config, device, cache / "means", data_source)
         self.motion = MotionScorer(self.config, of_motion, estimators)
+        self.revisits = RevisitScorer(self.config, device, of_revisits)
         self.parts |= self.motion.parts
 
     @functools.cached_property
@@ -85,6 +90,10 @@ class Scorer:
     def warn(self, downloads_later: bool = False) -> None:
         """Say now which metrics will be null, before hours are spent."""
         reasons = dict(self.unavailable)
+        for key, lack in self.revisits.lacks().items():
+            reasons[key] = one_line(lack)
+            if isinstance(lack, NotDownloaded):
+                self._not_downloaded.add(key)
         for metric, part in self.motion.metrics:
             try:
                 self.motion.estimator(metric.estimator)
@@ -135,7 +144,10 @@ class Scorer:
                 scores.missing[key] = reason or "this clip has nothing to score"
 
     def against_truth(self, predicted: Footage, clip: Clip) -> ClipScores:
-        """`predicted` starts at the clip's mark, and has enough frames."""
+        """Score a video that starts at the clip's mark, and has enough frames.
+
+        Where the clip has no true frames, the metrics that need them are null.
+        """
         count = self.config.frames(len(clip) - clip.mark)
         known = self._known(predicted.digest, clip.digest, count)
 
@@ -145,7 +157,11 @@ class Scorer:
         kept = (count - 1) // _OFFICIAL_BATCH * _OFFICIAL_BATCH if self.config.official_frames else count
         still = known.get("still", lambda: is_still(predicted.frames(0, count)))
         scores = ClipScores(name=clip.name, frames=kept, still=still, task=clip.task)
-        self._compare(scores, known, pairs(), clip, kept, _ALL_DROPPED)
+        if clip.has_truth:
+            self._compare(scores, known, pairs(), clip, kept, _ALL_DROPPED)
+        else:
+            scores.leave_out([loaded.key for loaded in self._applicable(clip)], _NO_TRUTH)
+        self.revisits.add(scores, known, predicted, clip)
         self.motion.add(scores, known, lambda first: predicted.frames(0, first), clip)
         known.save()
         return scores
@@ -172,12 +188,18 @@ class Scorer:
         """The true video's scores under the estimators: what their own error amounts to."""
         known = self._known("truth", clip.digest)
         scores = ClipScores(name=clip.name, frames=0, task=clip.task)
-        self.motion.add(scores, known, lambda first: clip.pixels(None, clip.mark, clip.mark + first), clip)
+        if clip.has_truth:
+            self.motion.add(scores, known, lambda first: clip.pixels(None, clip.mark, clip.mark + first), clip)
         known.save()
         return scores
 
     def since_seen(self, clip: Clip) -> list[int | None]:
-        """For each scored frame, how many frames ago the context last showed its place. None is never."""
+        """For each scored frame, how many frames ago the context last showed its place. None is never.
+
+        Without a true scene, nothing says what a frame should show, and the list is empty.
+        """
+        if not clip.has_truth:
+            return []
         count = self.config.frames(len(clip) - clip.mark)
         known = self._known("truth", clip.digest)
         ages = known.get(("since seen", count), lambda: visibility.since_seen(clip, count))

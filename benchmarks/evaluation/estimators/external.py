@@ -1,7 +1,5 @@
 """Estimators that cannot share our dependencies, each run in an environment of its own."""
 
-import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -20,8 +18,8 @@ from memops.config import local
 from memops.errors import one_line
 
 from ...datasets import video
+from .. import programs
 
-_PLACE_IN_A_CLUSTER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _DEPTH_ANYTHING_3 = """
 import sys
 from pathlib import Path
@@ -34,25 +32,12 @@ numpy.savez(sys.argv[3], depth=found.depth, extrinsics=found.extrinsics, intrins
 """
 
 
-def _program(name: str, remedy: str) -> str:
-    if found := shutil.which(os.path.expanduser(name)):  # noqa: PTH111 (a Path would drop the "./" of "./vipe")
-        return found
-    raise MemopsError(f"'{name}' is not a program. {remedy}")
-
-
-def _environment() -> dict[str, str]:
-    """Ours, for a program that runs alone and sees no GPU but this process's."""
-    environment = {name: value for name, value in os.environ.items() if name not in _PLACE_IN_A_CLUSTER}
-    if torch.cuda.is_initialized():
-        index, visible = torch.cuda.current_device(), environment.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)
-    return environment
-
-
 def _run(tool: str, command: Sequence[object]) -> None:
     torch.cuda.empty_cache()  # what torch keeps in reserve, no other process can use
     words = [str(word) for word in command]
-    done = subprocess.run(words, env=_environment(), capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(
+        words, env=programs.environment(), capture_output=True, text=True, errors="replace", check=False
+    )
     if done.returncode:
         last = (done.stderr.strip() or "no message").splitlines()[-1]
         raise MemopsError(f"{tool} failed ({last[:200]}). Check that it runs in its own environment.")
@@ -102,7 +87,7 @@ class Vipe(Estimator):
 
     def __init__(self, config: VipeConfig) -> None:
         super().__init__(config)
-        self.program = _program(config.command, "Install ViPE, and set estimator.command to its `vipe`.")
+        self.program = programs.find(config.command, "Install ViPE, and set estimator.command to its `vipe`.")
 
     def __call__(self, frames: Iterable[Tensor], intrinsics: Tensor) -> Estimate:
         frames = iter(frames)
@@ -128,7 +113,9 @@ class DepthAnything3(Estimator):
 
     def __init__(self, config: DepthAnything3Config) -> None:
         super().__init__(config)
-        self.program = _program(config.python, "Install Depth Anything 3, and set its `python` setting to that Python.")
+        self.program = programs.find(
+            config.python, "Install Depth Anything 3, and set its `python` setting to that Python."
+        )
 
     def __call__(self, frames: Iterable[Tensor], intrinsics: Tensor) -> Estimate:
         with tempfile.TemporaryDirectory() as folder:

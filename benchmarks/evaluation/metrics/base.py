@@ -11,8 +11,9 @@ from memops import Estimate, Estimator, MemopsError
 from memops.component import Component
 from memops.config import Sparse
 
-from ...datasets.clip import Clip
+from ...datasets.clip import Clip, Footage, Revisit
 from ..config import ScoreConfig
+from ..scores import ClipScores
 
 STILL = "the video never moves, which would score perfectly and show nothing"
 
@@ -116,3 +117,29 @@ class MotionMetric(Metric):
 
     def score(self, motion: Motion) -> MotionScores:
         raise MemopsError(f"{type(self).__name__} must define score(self, motion)")
+
+
+@attrs.frozen(eq=False)
+class Revisited:
+    """The first `count` frames of a video from `clip`'s mark on, and the clip's `revisits` that lie in them.
+
+    `cached(key, measure)` gives the JSON that `measure()` gave for this video under that key, and calls it only once.
+    """
+
+    footage: Footage
+    clip: Clip
+    count: int
+    revisits: list[Revisit]
+    cached: Callable[[object, Callable[[], Any]], Any]
+
+
+class RevisitMetric(Metric):
+    """Compares a video with its own earlier frames, and so needs no truth."""
+
+    def lacks(self) -> dict[str, MemopsError]:
+        """Say, after `setup`, which of its columns will be null, and why."""
+        return {}
+
+    def add(self, scores: ClipScores, video: Revisited) -> None:
+        """Add its columns and their details to `scores`."""
+        raise MemopsError(f"{type(self).__name__} must define add(self, scores, video)")

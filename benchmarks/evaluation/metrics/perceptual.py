@@ -85,15 +85,21 @@ class Dino:
         self.gain = 1 / 255 if darkened else 1.0
         self.network: Any = hub.load_model(AutoModel, folder, trust_remote_code=False).to(device)
 
-    def _features(self, images: Tensor) -> Tensor:
+    def _tokens(self, images: Tensor) -> Tensor:
+        """Give unit-length features [N, tokens, channels]. The first is the whole image's; the last are patches."""
         mean, std = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
         images = F.interpolate(self.gain * images, (_DINO_SIDE, _DINO_SIDE), mode="bilinear", antialias=True)
-        patches = (_DINO_SIDE // self.network.config.patch_size) ** 2
-        return F.normalize(self.network((images - mean) / std).last_hidden_state[:, -patches:], dim=-1)
+        return F.normalize(self.network((images - mean) / std).last_hidden_state, dim=-1)
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         check_pair(a, b)
-        return (self._features(a) - self._features(b)).square().mean((1, 2))
+        patches = (_DINO_SIDE // self.network.config.patch_size) ** 2
+        return (self._tokens(a) - self._tokens(b))[:, -patches:].square().mean((1, 2))
+
+    def of_whole_images(self, a: Tensor, b: Tensor) -> Tensor:
+        """Give 1 minus the cosine of the images' own tokens, which a small shift of the camera barely changes."""
+        check_pair(a, b)
+        return 1 - (self._tokens(a)[:, 0] * self._tokens(b)[:, 0]).sum(1)
 
 
 class LpipsMetric(Metric):

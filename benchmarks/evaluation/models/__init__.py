@@ -1,0 +1,1 @@
+"""Other people's whole world models, from frames and cameras to frames."""

@@ -1,0 +1,1 @@
+"""The report of clips with revisits: for how long each row remembers, and after which motions."""
