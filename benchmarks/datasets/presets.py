@@ -24,6 +24,7 @@ SUITE: Defaults = {
 }
 
 _FOOTAGE = {
+    "model.pace": 0.05,
     "train.max_history": 200,
     "train.recolour": True,
     "train.own_history": 0.5,
@@ -38,7 +39,7 @@ _FOOTAGE = {
 FOOTAGE: Defaults = {"cpu": _FOOTAGE | {"train.steps": 1400}, "cpu-long": _FOOTAGE}
 """For a folder of footage, whose clips are fewer, longer and harder than the built-in ones."""
 
-_DOOM = _FOOTAGE | {"world.context": 160, "world.future": 360, "train.max_history": 340}
+_DOOM = _FOOTAGE | {"model.pace": 0.25, "world.context": 160, "world.future": 360, "train.max_history": 340}
 DOOM: Defaults = {
     "cpu": _DOOM | {"world.train_clips": 180, "world.test_clips": 32, "train.steps": 1000},
     "cpu-long": _DOOM | {"world.train_clips": 450, "world.test_clips": 64},
