@@ -6,7 +6,7 @@ import numpy as np
 
 from memops import MemopsError
 
-from ...datasets.formats.poses import read_colmap
+from ...datasets.formats.colmap import read_colmap
 from ...provenance.fingerprints import file_digest
 from ..config import ScoreConfig
 from .base import Column, Motion, MotionMetric, MotionScores
