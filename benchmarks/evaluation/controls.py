@@ -61,11 +61,15 @@ def round_trip(clip: Clip, count: int, codec: Codec) -> Iterator[Tensor]:
 
 @attrs.frozen
 class Control:
-    """A memory should beat every control but the one that `sees_truth`."""
+    """A memory should beat every control but the one that `sees_truth`.
+
+    Only those that suit `one_image` run on clips that have a start image and no true video.
+    """
 
     predict: Callable[[Clip, int, Codec], Iterator[Tensor]]
     about: str
     sees_truth: bool = False
+    one_image: bool = False
 
     def frames(self, clip: Clip, count: int, codec: Codec, pace: float | None) -> Iterator[Tensor]:
         """Predict `count` frames, with the poses put into metres as a model's are. `pace` is `model.pace`."""
@@ -75,9 +79,9 @@ class Control:
 
 
 CONTROLS = {
-    "frozen": Control(frozen, "the last context frame"),
+    "frozen": Control(frozen, "the last context frame", one_image=True),
     "mean": Control(mean, "the average of the context"),
     "nearest": Control(nearest, "the context frame nearest in pose"),
-    "warp": Control(warp, "the nearest context frames, pasted on one plane"),
+    "warp": Control(warp, "the nearest context frames, pasted on one plane", one_image=True),
     "codec": Control(round_trip, "the truth, encoded and decoded: the best that a model could do", sees_truth=True),
 }

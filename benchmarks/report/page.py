@@ -14,6 +14,7 @@ from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import first_frames
 from . import charts, overview, quoted, tables
 from .cells import Table
+from .consistency import figures
 from .grouping import Groups, Section, depth_notes, sections
 from .results import PERSPECTIVES, Results, View, preview_file
 from .verdict import verdict
@@ -129,6 +130,7 @@ def _section(section: Section, folder: Path, most_bytes: float, with_training: b
     return _ranking(section) | {
         "title": section.title,
         "anchor": _anchor(section),
+        "revisits": figures.part(groups, _image, functools.partial(_preview, folder)),
         "clips": _clips(folder, views, groups, most_bytes),
         "charts": {title: _image(svg) for title, svg in drawings.items() if svg},
     }

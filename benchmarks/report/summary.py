@@ -9,6 +9,7 @@ import attrs
 
 from ..datasets.base import MEMORY_TEST, MIRROR_TEST
 from ..datasets.clip import Clip
+from ..evaluation.revisits import r2m
 from ..evaluation.scores import ClipScores, Summary
 from ..evaluation.scoring import Scorer
 from .results import Row
@@ -37,6 +38,7 @@ def summarise(clips: Sequence[ClipScores]) -> Summary:
         summary.metrics[key] = fmean(values) if values else None
         if not values:
             summary.missing[key] = next(clip.missing[key] for clip in clips if key in clip.missing)
+    summary.metrics |= r2m.pooled(clips)
     return summary
 
 

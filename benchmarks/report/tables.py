@@ -10,6 +10,7 @@ from ..datasets.base import MEMORY_TEST, MIRROR_TEST
 from ..evaluation.metrics.base import Column
 from . import costs, mirror
 from .cells import Cell, Line, Table
+from .consistency import findings
 from .grouping import Groups, Section, depth_notes, sections
 from .results import PERSPECTIVES, TESTS, Results, Row
 from .stats import FEWEST_CLIPS, Bootstrap, Interval
@@ -173,6 +174,8 @@ def _of_section(section: Section) -> Iterator[Table]:
     for test, title in TESTS.items():
         if test != MIRROR_TEST and (groups := section.main_groups(test)):
             yield scores(f"{title}: {section.title}", section, groups, test)
+    if revisits := findings.table(section.title, section.main_groups()):
+        yield revisits
     for title, note, groups in mirror.comparable(section.main_groups(MIRROR_TEST)):
         table = scores(f"{title}: {section.title}", section, groups, MIRROR_TEST)
         yield attrs.evolve(table, notes=[note, *table.notes])

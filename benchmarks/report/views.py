@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import attrs
@@ -75,8 +75,9 @@ class Previews:
             history = chain(clip.pixels(None, 0, clip.mark), predicted.frames(0, frame - clip.mark + 1))
             wanted = {frame, *sources}
             pictures = {i: video.resize(picture, size) for i, picture in enumerate(history) if i in wanted}
-            truth = next(islice(clip.pixels(size, frame, frame + 1), 1))
-            subject = [(pictures[frame], f"generated {frame}", _GENERATED), (truth, "its truth", _OBSERVED)]
+            subject = [(pictures[frame], f"generated {frame}", _GENERATED)]
+            if clip.has_truth:
+                subject.append((next(clip.pixels(size, frame, frame + 1)), "its truth", _OBSERVED))
             drawn_on = [(pictures[i], str(i), _OBSERVED if i < clip.mark else _GENERATED) for i in sources]
             with atomic(self.out / name) as draft:
                 _sheet(subject, drawn_on).save(draft, "JPEG", quality=80)
@@ -92,7 +93,7 @@ class Previews:
         for clip in shown(clips):
             view = views[clip.name]
             view.path = clip.ground_path()[: clip.mark + self._count(clip)].round(decimals=3).tolist()
-            view.preview, view.caption = self.of_truth(clip), clip.caption
+            view.preview, view.caption = self.of_truth(clip) if clip.has_truth else None, clip.caption
         return views
 
 
