@@ -12,8 +12,11 @@ from torch import Tensor, nn
 
 from memops import MemopsError, hub
 from memops.release import FIRST_DIFFUSERS_WITH_WAN, WAN
+from memops.storage import read_json
 
 from .wan_conditions import WanConfig
+
+_HEAD_WIDTH = 128
 
 
 def diffusers_class(name: str) -> Any:
@@ -84,6 +87,23 @@ def with_sizes_of(stock: Any, config: WanConfig, channels: int, where: str) -> W
     )
 
 
+def with_diffusers_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename a transformer's weights from Wan's original names. `weights` is emptied."""
+    diffusers_class("WanTransformer3DModel")
+    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+
+    return convert_wan_transformer_to_diffusers(weights)
+
+
+def count_heads(base: str | None, width: int) -> int | None:
+    """Give the heads of a transformer this wide: as in the pipeline in the folder `base`, or else as in any Wan2.1."""
+    path = Path(base or "").expanduser() / "transformer" / "config.json"
+    own = read_json(path) if base and path.is_file() else {}
+    if own.get("num_attention_heads", 0) * own.get("attention_head_dim", 0) == width:
+        return own["num_attention_heads"]
+    return None if width % _HEAD_WIDTH else width // _HEAD_WIDTH
+
+
 def add_lora(blocks: nn.Module, rank: int) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -92,14 +112,20 @@ def add_lora(blocks: nn.Module, rank: int) -> None:
 
 
 @torch.no_grad()
-def encode_text(base: str | None, captions: Sequence[str], config: WanConfig, device: torch.device) -> list[Tensor]:
-    """umT5's output for each caption, padded with zeros. The encoder is released on return."""
+def encode_text(
+    base: str | None, captions: Sequence[str], config: WanConfig, device: torch.device, *, on_host: bool = False
+) -> list[Tensor]:
+    """Give umT5's output for each caption, padded with zeros. The encoder is released on return.
+
+    Its weights take 11 GB in bfloat16. `on_host` keeps them off the `device`, whose precision they still have.
+    """
     if not captions:
         return []
     from transformers import AutoTokenizer, UMT5EncoderModel
 
     tokenizer = AutoTokenizer.from_pretrained(_locate(base, "tokenizer"), trust_remote_code=False)
-    encoder = load_part(UMT5EncoderModel, base, "text_encoder", half_on_gpu(device)).to(device)
+    encoder = load_part(UMT5EncoderModel, base, "text_encoder", half_on_gpu(device))
+    encoder.to("cpu" if on_host else device)
     if encoder.config.d_model != config.text_width:
         raise MemopsError(
             f"{base}: its text encoder is {encoder.config.d_model} wide, and the transformer reads "
@@ -109,6 +135,6 @@ def encode_text(base: str | None, captions: Sequence[str], config: WanConfig, de
     for caption in captions:
         clean = " ".join(html.unescape(caption).split())
         ids = tokenizer(clean, truncation=True, max_length=config.text_tokens, return_tensors="pt").input_ids
-        hidden = encoder(ids.to(device)).last_hidden_state[0].float().cpu()
+        hidden = encoder(ids.to(encoder.device)).last_hidden_state[0].float().cpu()
         embeddings.append(F.pad(hidden, (0, 0, 0, config.text_tokens - len(hidden))))
     return embeddings
