@@ -1,0 +1,22 @@
+"""Train a model that ships with the package again."""
+
+from argparse import ArgumentParser, Namespace
+
+from ..commands.starter import train_causal
+from ..planning.request import assignment
+from . import flags
+
+_STARTERS = {"causal": train_causal}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("name", choices=list(_STARTERS), help="as in starter:causal")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change its recipe, as in mixture=rules")
+    add("--out", type=flags.path, required=True, metavar="DIR", help="the checkpoint to write")
+
+
+def main(args: Namespace) -> int:
+    _STARTERS[args.name](args.out, dict(map(assignment, args.set)))
+    print(f"{args.out}: use it with --checkpoint")
+    return 0
