@@ -28,7 +28,7 @@ _LOG_LINES, _LOG_CHARACTERS = 5, 600
 
 @attrs.frozen
 class CommandConfig(FormConfig):
-    run: str = ""
+    run: str = attrs.field(default="", metadata={"verbatim": True})
     """The program and its arguments, with placeholders such as {image}, {path} and {out}. No shell reads it."""
     folder: str = local(".")
     """The folder that it runs in."""
