@@ -22,6 +22,8 @@ from ...datasets.video import MAX_FRAMES
 class Shot:
     """One video to make, already at the model's size, frame rate and length. `len(shot)` is its number of frames."""
 
+    name: str
+    """The clip's."""
     context: Tensor
     """uint8 [T, H, W, 3]: the frames that the video starts with. For a model that takes one image, T is 1."""
     cameras: Cameras

@@ -107,6 +107,7 @@ class Fit:
         idle = torch.zeros_like(clip.actions[:1])
         frames = _picked(clip.pixels(self.model.size, context[0], clip.mark), [n - context[0] for n in context])
         return Shot(
+            name=clip.name,
             context=torch.stack(list(frames)),
             cameras=_cameras_at(clip.cameras, times.clip(max=len(clip) - 1)),
             actions=torch.cat([clip.actions, idle])[leading.clip(max=len(clip))],
