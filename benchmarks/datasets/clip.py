@@ -113,6 +113,8 @@ class Clip:
     """Whether there are true frames from the mark on. If not, a video can be compared only with itself."""
     revisits: tuple[Revisit, ...] = ()
     """The pairs of frames that the metric `consistency` compares."""
+    question: str | None = None
+    """What its task asks of a memory, and which pixels `focus` marks, in a few words for the report."""
 
     @classmethod
     def from_frames(
@@ -168,12 +170,15 @@ class Clip:
         """The frames before the mark, as uint8 [T, H, W, 3]. For a long clip, stream them with `pixels`."""
         return torch.stack(list(self.pixels(None, 0, self.mark)))
 
-    def ground_path(self) -> Tensor:
-        """[F, 4]: position and viewing direction as (right, ahead), seen from above the average camera."""
+    def ground_plane(self) -> Tensor:
+        """Give the world's directions [3, 2] that are right and ahead, seen from above the average camera."""
         down = F.normalize(self.cameras.rotations[0, ..., 1].mean(0), dim=0)
         right = F.normalize(torch.linalg.cross(down, self.cameras.rotations[0, 0, :, 2]), dim=0)
-        plane = torch.stack([right, torch.linalg.cross(right, down)], 1)
-        positions = self.cameras.positions[0]
+        return torch.stack([right, torch.linalg.cross(right, down)], 1)
+
+    def ground_path(self) -> Tensor:
+        """Give each camera's position and viewing direction [F, 4] in the `ground_plane`, from the first camera."""
+        plane, positions = self.ground_plane(), self.cameras.positions[0]
         return torch.cat([(positions - positions[0]) @ plane, self.cameras.rotations[0, ..., 2] @ plane], 1)
 
     def conditions(self, start: int, stop: int, stride: int) -> tuple[Cameras, Tensor]:

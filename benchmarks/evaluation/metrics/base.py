@@ -27,6 +27,13 @@ class Column(Sparse):
     higher: bool
     estimator: str | None = None
     note: str | None = None
+    pays_stillness: bool | None = None
+    """Whether a video that never moves scores well. Tables then leave such videos out, and mark no winner."""
+
+    @property
+    def arrow(self) -> str:
+        """Points to the better scores."""
+        return "↑" if self.higher else "↓"
 
 
 @attrs.frozen(eq=False)

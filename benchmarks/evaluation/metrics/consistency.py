@@ -61,8 +61,8 @@ class Consistency(RevisitMetric):
         return {
             CONSISTENCY: Column("Consistency", digits=2, higher=True, note=_NOTE),
             PATH_FOLLOWING: Column("Follows path", digits=2, higher=True, note=_FOLLOWING_NOTE),
-            "revisit_lpips": Column("Revisit LPIPS", digits=3, higher=False, note=_DISTANCE_NOTE),
-            "revisit_dino": Column("Revisit DINO", digits=3, higher=False, note=dino_note),
+            "revisit_lpips": Column("Revisit LPIPS", digits=3, higher=False, note=_DISTANCE_NOTE, pays_stillness=True),
+            "revisit_dino": Column("Revisit DINO", digits=3, higher=False, note=dino_note, pays_stillness=True),
         }
 
     def setup(self, score: ScoreConfig, device: torch.device) -> None:
