@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .config import between
+from .transfer import upload
 
 Level = TypeVar("Level", float, Tensor)
 TIMESTEPS = 1000
@@ -47,10 +48,9 @@ class Sampler:
     def sample(self, velocity: Callable[[Tensor, Tensor], Tensor], noise: Tensor) -> Tensor:
         """Integrate `velocity(z, timestep [B])` from `noise` to clean latents."""
         z, sigmas, previous = noise, self.sigmas(), noise
+        timesteps = upload(self.timestep(torch.tensor(sigmas, dtype=torch.float64, device="cpu")), z.device)
         for i in range(self.steps):
-            level = torch.full((len(z),), sigmas[i], dtype=torch.float64, device="cpu")
-            timestep = self.timestep(level).to(z.device)
-            clean = z - sigmas[i] * velocity(z, timestep).float()
+            clean = z - sigmas[i] * velocity(z, timesteps[i].repeat(len(z))).float()
             estimate = clean
             if 2 <= i < self.steps - 1:  # the log signal-to-noise ratio is infinite at both ends
                 before, now, after = (math.log((1 - s) / s) for s in sigmas[i - 1 : i + 2])

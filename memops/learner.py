@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .errors import MemopsError
 from .interfaces import Chunk, Evidence, Objective
 from .model import WorldModel
+from .transfer import upload, upload_together
 from .values import Cameras, Frames, Tokens
 
 FLOW = "flow"
@@ -48,6 +49,7 @@ class Learner(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses to add up, by name: the flow loss, each objective's, and the memory's own."""
+        batch = self._uploaded(batch)
         model, target = self.model, batch.target
         generator = torch.Generator().manual_seed(batch.read_seed)
         state, history = self._remember(batch, generator)
@@ -74,6 +76,23 @@ class Learner(nn.Module):
                 raise MemopsError(f"the memory's loss '{name}' has the name of another loss. Rename it.")
             losses[name] = loss
         return losses
+
+    def _uploaded(self, batch: Batch) -> Batch:
+        """Move all that the step is sure to need on the device, in one copy.
+
+        The history stays on the host, where a memory chooses the few frames that it will embed.
+        """
+        text = [] if batch.text is None else [batch.text]
+        tensors = [batch.target.latents, batch.noise, batch.level, *batch.features.values(), *text]
+        latents, noise, level, *rest = upload_together(tensors, self.model.device)
+        return attrs.evolve(
+            batch,
+            target=attrs.evolve(batch.target, latents=latents),
+            noise=noise,
+            level=level,
+            features=dict(zip(batch.features, rest)),
+            text=rest[-1] if text else None,
+        )
 
     def _remember(self, batch: Batch, generator: torch.Generator) -> tuple[Any, Frames]:
         """The memory's state, and the history that wrote it.
@@ -118,13 +137,14 @@ class Learner(nn.Module):
         """Latents from one sampling step, on the device of `noise`."""
         model = self.model
         sampler = attrs.evolve(model.config.sampler, steps=1)
-        latents = sampler.sample(lambda z, time: model.backbone.denoise(prepared, z, time), noise.to(model.device))
+        on_device = upload(noise, model.device)
+        latents = sampler.sample(lambda z, time: model.backbone.denoise(prepared, z, time), on_device)
         return latents.to(noise.device)
 
     def _flow_loss(self, prepared: Any, batch: Batch, taps: list[Tensor] | None) -> Tensor:
         model, sampler = self.model, self.model.config.sampler
-        clean, noise = batch.target.latents.to(model.device), batch.noise.to(model.device)
-        sigma = sampler.sigma(batch.level).to(model.device)
+        clean, noise = batch.target.latents, batch.noise
+        sigma = sampler.sigma(batch.level)
         per_sample = sigma.view(-1, 1, 1, 1, 1)
         noisy = torch.lerp(clean, noise, per_sample)
         velocity = model.backbone.denoise(prepared, noisy, sampler.timestep(sigma), taps)

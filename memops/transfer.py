@@ -1,5 +1,7 @@
 """Send tensors from the host to a device without making the host wait."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,3 +16,12 @@ def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = Non
             tensor = tensor.contiguous().pin_memory()
         tensor = tensor.to(device, non_blocking=True)
     return tensor.to(device, dtype)
+
+
+def upload_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Give the tensors on `device`, in float32. Those on the host travel to a GPU in one copy."""
+    if device.type != "cuda" or any(tensor.device.type != "cpu" for tensor in tensors):
+        return [upload(tensor, device, torch.float32) for tensor in tensors]
+    packed = upload(torch.cat([tensor.flatten().float() for tensor in tensors]), device)
+    parts = packed.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors)]

@@ -50,6 +50,8 @@ class TrainConfig:
     """Use autocast on a CUDA GPU, in rollouts too."""
     recompute: bool = True
     """Compute blocks again in the backward pass, instead of holding their activations."""
+    compile: bool = False
+    """Compile the backbone's blocks for training, with `torch.compile`."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """Whether several processes copy the model, or shard it."""
     save_every: float = between(600.0, 0)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .config import TrainConfig
 
+_MOMENTUM = 0.95
+
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of [n, rows ≤ columns] towards 1, by five Newton-Schulz steps."""
@@ -27,18 +29,25 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        alike: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                if not self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                update = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 0.05), 0.95)
-                tall = weight.shape[0] > weight.shape[1]
-                alike[tuple(sorted(weight.shape))].append((weight, update.T if tall else update))
-        for pairs in alike.values():
-            for (weight, _), update in zip(pairs, orthogonalise(torch.stack([update for _, update in pairs]))):
-                ratio = weight.shape[0] / weight.shape[1]
-                weight.sub_(update.T if ratio > 1 else update, alpha=group["lr"] * max(ratio, 1) ** 0.5)
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        if not weights:
+            return
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        gradients = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        updates = torch._foreach_lerp(gradients, momenta, _MOMENTUM)  # Nesterov's
+
+        alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for weight, update in zip(weights, updates):
+            alike[weight.shape].append((weight, update))
+        for (rows, columns), pairs in alike.items():
+            stacked = torch.stack([update for _, update in pairs])
+            stacked = orthogonalise(stacked.mT.contiguous()).mT if rows > columns else orthogonalise(stacked)
+            rate = group["lr"] * max(rows / columns, 1) ** 0.5
+            torch._foreach_sub_([weight for weight, _ in pairs], stacked.contiguous().unbind(), alpha=rate)
 
 
 def build(learner: nn.Module, config: TrainConfig) -> list[torch.optim.Optimizer]:

@@ -15,7 +15,7 @@ from memops.errors import MemopsError, one_line
 from memops.learner import Learner
 
 from ..support.messages import log
-from .acceleration import recompute_blocks
+from .acceleration import ready_for_training
 from .config import TrainConfig
 
 T = TypeVar("T")
@@ -111,8 +111,7 @@ class Cluster:
 
     def prepare(self, learner: Learner, config: TrainConfig) -> nn.Module:
         """The module to call. Build optimisers after this, since sharding replaces the parameters."""
-        if config.recompute:
-            recompute_blocks(learner.model)
+        ready_for_training(learner.model, config, self.device)
         if self.size == 1:
             return learner.to(self.device)
         if config.parallel == "ddp":

@@ -4,17 +4,16 @@ Run: python -m tests.simulated.count [--preset paper] [--memory gim ssm] [--hist
 """
 
 import argparse
-import functools
 import gc
 import warnings
 from unittest import mock
 
 import attrs
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from benchmarks.planning.presets import preset_tree
-from benchmarks.training.acceleration import inference
+from benchmarks.training.acceleration import inference, ready_for_training
+from benchmarks.training.config import TrainConfig
 from memops import Rollout, WorldModel, create_objective, create_teacher
 from memops.config import Choice, structure
 from memops.flow import Sampler
@@ -53,7 +52,6 @@ class Bench:
         with torch.device("meta"):
             self.backbone = kind(settings, latent_shape=self.codec.latent_shape)
         self.backbone.to_empty(device=CUDA)
-        recompute(self.backbone.repeated_blocks())
         self.history = scenes.frames(history, self.codec.latent_shape, blank=True)
         self.text = torch.zeros(1, settings.text_tokens, settings.text_width)
 
@@ -91,7 +89,9 @@ class Bench:
     def training_step(self, memory):
         """One sample, while earlier samples' gradients and AdamW's two moments are held."""
         learner, batch = self.learner_and_batch(self.model(memory))
-        recompute(learner.model.memory.repeated_blocks())
+        for block in self.backbone.repeated_blocks():
+            vars(block).pop("forward", None)  # the previous memory's recomputation
+        ready_for_training(learner.model, structure(self.tree.get("train", {}), TrainConfig, "train"), CUDA)
         trained = [weight for weight in learner.parameters() if weight.requires_grad]
         for weight in trained:
             weight.grad = torch.empty_like(weight)
@@ -125,17 +125,6 @@ class Bench:
             rollout.step(scenes.circling(self.config.chunk, start=len(self.history)))
         other_steps = (self.sampler.steps - 1) * sum(step_flops)
         return Cost(self.ledger.peak, self.ledger.flops - writing + other_steps)
-
-
-def recompute(blocks):
-    for block in blocks:
-        block.forward = functools.partial(_checkpointed, block.forward)
-
-
-def _checkpointed(forward, *args, **kwargs):
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def count(preset, memories=tuple(MEMORIES), history=MIND_LATENTS, chunks=True):

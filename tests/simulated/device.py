@@ -15,7 +15,7 @@ import torch
 import torch._dynamo  # it inspects torch.cuda when imported, so that must come before the patches
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
-from . import rules
+from . import rules, traffic
 
 CUDA = torch.device("cuda", 0)
 # What C++ is told. Autograd asks for no streams on it, and CUDA's autocast accepts its tensors.
@@ -143,6 +143,7 @@ def _dispatch(func, args, kwargs):
     if not on_gpu and not stays:
         return func(*args, **kwargs)
     rules.check(func, args, kwargs, on_host)
+    traffic.note(func, args, kwargs, on_host, stays)
 
     engine = _engines[-1]
     if destination is not None and stays:
@@ -202,6 +203,8 @@ def simulated_gpu():
     """Within this block, the machine has one CUDA device."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **_TORCH_CUDA))
+        pinning = {"pin_memory": traffic.pin_memory, "is_pinned": traffic.is_pinned}
+        stack.enter_context(mock.patch.multiple(torch.Tensor, **pinning))
         _lend_device_guards()
 
         # torch.tensor(..., device="cuda") must then build on the host and copy, which the dispatcher sees.
