@@ -54,6 +54,7 @@ class Attachment(nn.Module):
         *,
         size: Size,
         memory_frames: int,
+        pace: float | None,
         backbone_settings: Mapping[str, Any],
         memory_settings: Mapping[str, Any],
     ) -> None:
@@ -68,6 +69,7 @@ class Attachment(nn.Module):
             memory=Choice(memory, dict(memory_settings)),
             size=(size[0], size[1]),
             memory_frames=memory_frames,
+            pace=pace,
         )
         codec = WanVae(WanVaeConfig(), size=config.size)  # it gives the latents' shape, and is never loaded
         backbone = BorrowedWan.of(transformer, backbone_settings, codec.latent_shape)
@@ -137,6 +139,10 @@ class Attachment(nn.Module):
         """What the memory gave in the latest call, for an objective's `Evidence`."""
         self.losses: dict[str, Tensor] = {}
         """The memory's own training losses in the latest call with gradients, by name."""
+        self._drop_ruler()
+
+    def _drop_ruler(self) -> None:
+        self._ruler, self._parts_measured = self._model.ruler(), 0
         self._drop_reused()
 
     def _drop_reused(self) -> None:
@@ -207,11 +213,23 @@ class Attachment(nn.Module):
             self.to(transformer.scale_shift_table.device)
             self._drop_reused()
         with self._backbone.running(lora_scale=(attention_kwargs or {}).get("scale", 1.0)):
+            aim = self._in_metres(aim)
             self._recall(aim)
             prepared = self._prepare(aim, encoder_hidden_states, copies=len(noisy) // len(aim.actions))
             velocity = self._backbone.denoise(prepared, noisy, timestep.expand(len(noisy)))
         sample = velocity.transpose(1, 2).contiguous()
         return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    def _in_metres(self, aim: _Aim) -> _Aim:
+        """Show the ruler what it has not seen, and convert the aim. A history's unit is held once it is known."""
+        if not self._history:
+            return attrs.evolve(aim, cameras=self._ruler.after(aim.cameras).cameras(aim.cameras))
+        if unseen := self._history[self._parts_measured :]:
+            frames = Frames.cat(unseen)
+            self._ruler, self._parts_measured = self._ruler.after(frames.cameras, frames.depth), len(self._history)
+        if not self._tokens_are_current:
+            self._ruler = self._ruler.after(aim.cameras)
+        return attrs.evolve(aim, cameras=self._ruler.cameras(aim.cameras))
 
     def _prepare(self, aim: _Aim, text: Tensor, copies: int) -> Any:
         """Prepare the backbone for `copies` videos of each aim, in turn, as `num_videos_per_prompt` orders them."""
@@ -223,7 +241,7 @@ class Attachment(nn.Module):
         if copies not in self._layouts:
             if self._history:
                 first, newest = self._history[0].cameras.take([0]), self._history[-1].cameras.take([-1])
-                chunk = attrs.evolve(chunk, first=first, newest=newest)
+                chunk = attrs.evolve(chunk, first=self._ruler.cameras(first), newest=self._ruler.cameras(newest))
             one = self._backbone.lay_out(self.tokens, chunk)
             self._layouts[copies] = Layout(
                 repeated(one.places), one.start, repeated(one.cameras), repeated(one.projections)
@@ -264,7 +282,7 @@ class Attachment(nn.Module):
         if torch.is_grad_enabled():
             self._drop_reused()  # the weights are about to change
             if self._history:
-                history = Frames.cat(self._history)
+                history = self._ruler.frames(Frames.cat(self._history))
                 state = model.write(None, history)
                 self.tokens = model.recall(state, aim.cameras, generator)
                 self.losses = model.memory_losses(state, history)
@@ -274,7 +292,7 @@ class Attachment(nn.Module):
         if not self._tokens_are_current:
             self._layouts.clear()
             for frames in self._history[self._parts_written :]:
-                self._state = model.write(self._state, frames)
+                self._state = model.write(self._state, self._ruler.frames(frames))
                 self._parts_written += 1
             if self._history:
                 self.tokens = model.recall(self._state, aim.cameras, generator)
@@ -302,7 +320,7 @@ class Attachment(nn.Module):
         save_added(self, [self], Path(path))
 
     def load(self, path: str | Path) -> None:
-        """Take the weights that `save` wrote from an attachment with the same settings."""
+        """Take the weights that `save` wrote from an attachment with the same settings, and their `pace`."""
         load_added(self, [self], Path(path))
 
 
@@ -324,7 +342,7 @@ def load_added(whole: nn.Module, parts: Sequence[Attachment], path: Path) -> Non
     if not isinstance(notes, dict) or "attached" not in notes:
         raise MemopsError(f"{path}: was not written by an attached memory's save")
     check_format(notes, FORMAT, path)
-    saved = structure(notes["attached"], ModelConfig, str(path))
+    saved = structure({"pace": None} | notes["attached"], ModelConfig, str(path))  # older files took poses as metres
     if changed := differences(_meaning(saved), _meaning(parts[0]._model.config)):
         raise MemopsError(f"{path}: was saved with other settings ({'; '.join(changed)}). Attach with those.")
     _gather_weights(parts)
@@ -334,7 +352,8 @@ def load_added(whole: nn.Module, parts: Sequence[Attachment], path: Path) -> Non
         for part in parts:
             load_strictly(part, weights, path)
     for part in parts:
-        part._drop_reused()
+        part._model.config = attrs.evolve(part._model.config, pace=saved.pace)
+        part._drop_ruler()
 
 
 def _meaning(config: ModelConfig) -> dict[str, Any]:

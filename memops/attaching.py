@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
+
 from . import siblings
 from .interfaces import MemoryOperator, Size
+from .model import ModelConfig
 from .registry import registry
 
 
@@ -14,6 +17,7 @@ def attach(
     *,
     size: Size,
     memory_frames: int = 20,
+    pace: float | None = attrs.fields(ModelConfig).pace.default,
     backbone: Mapping[str, Any] | None = None,
     **config: Any,
 ) -> Any:
@@ -22,6 +26,7 @@ def attach(
     `transformer` may also be its pipeline. Where that has two, as Wan2.2-A14B's has, both get a memory.
     `memory` is a registered name, or a class.
     `size` is the video's (height, width) in pixels, and `memory_frames` the budget in latent frames.
+    Poses of any unit are scaled to `pace` metres a video frame; with None they are taken to be in metres.
     `config` holds the memory's settings, and `backbone` the Wan backbone's, such as {"cameras": "rays"}.
     The result is a `backbones.wan_attachment.Attachment`, or for two transformers one with the same methods.
     """
@@ -30,6 +35,7 @@ def attach(
         memory if isinstance(memory, str) else registry().adopt("operator", memory),
         size=size,
         memory_frames=memory_frames,
+        pace=pace,
         backbone_settings=backbone or {},
         memory_settings=config,
     )

@@ -48,8 +48,8 @@ class Learner(nn.Module):
         self.model, self.objectives = model, nn.ModuleDict(objectives)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The losses to add up, by name: the flow loss, each objective's, and the memory's own."""
-        batch = self._uploaded(batch)
+        """Give the losses to add up, by name: the flow loss, each objective's, and the memory's own."""
+        batch = self._uploaded(self._in_metres(batch))
         model, target = self.model, batch.target
         generator = torch.Generator().manual_seed(batch.read_seed)
         state, history = self._remember(batch, generator)
@@ -94,8 +94,14 @@ class Learner(nn.Module):
             text=rest[-1] if text else None,
         )
 
+    def _in_metres(self, batch: Batch) -> Batch:
+        """Scale each sample's poses and depths as a rollout would."""
+        ruler = self.model.ruler().after(batch.history.cameras, batch.history.depth).after(batch.target.cameras)
+        history, target = ruler.frames(batch.history), ruler.frames(batch.target)
+        return attrs.evolve(batch, history=history, target=target, probe=ruler.cameras(batch.probe))
+
     def _remember(self, batch: Batch, generator: torch.Generator) -> tuple[Any, Frames]:
-        """The memory's state, and the history that wrote it.
+        """Write the history, and return the memory's state with the frames that wrote it.
 
         As in a rollout, true frames are written at once, and then each chunk that the model generates.
         """
@@ -106,8 +112,10 @@ class Learner(nn.Module):
         if true_frames < 1:
             raise MemopsError(f"own_noise must leave at least one of the history's {len(whole_history)} frames true")
         history = whole_history.take(slice(true_frames))
+        # What the model generates joins it there, and need not be waited for.
+        history = attrs.evolve(history, latents=upload(history.latents, model.device))
         state = model.write(None, history)
-        for noise in batch.own_noise.split(len(batch.target), 1):
+        for noise in upload(batch.own_noise, model.device).split(len(batch.target), 1):
             replaced = whole_history.take(slice(len(history), len(history) + noise.shape[1]))
             with torch.no_grad():
                 _, prepared = self._prepare(state, history, replaced, batch.text, generator)
@@ -122,7 +130,7 @@ class Learner(nn.Module):
     def _prepare(
         self, state: Any, history: Frames, target: Frames, text: Tensor | None, generator: torch.Generator
     ) -> tuple[Tokens, Any]:
-        """The memory's tokens, and the backbone's constants, for the cameras and actions of `target`."""
+        """Read the memory's tokens, and prepare the backbone, for the cameras and actions of `target`."""
         tokens = self.model.recall(state, target.cameras, generator)
         chunk = Chunk(
             cameras=target.cameras,
@@ -134,12 +142,10 @@ class Learner(nn.Module):
         return tokens, self.model.backbone.prepare(tokens, text, chunk)
 
     def _guess(self, prepared: Any, noise: Tensor) -> Tensor:
-        """Latents from one sampling step, on the device of `noise`."""
+        """Generate latents in one sampling step."""
         model = self.model
         sampler = attrs.evolve(model.config.sampler, steps=1)
-        on_device = upload(noise, model.device)
-        latents = sampler.sample(lambda z, time: model.backbone.denoise(prepared, z, time), on_device)
-        return latents.to(noise.device)
+        return sampler.sample(lambda z, time: model.backbone.denoise(prepared, z, time), noise)
 
     def _flow_loss(self, prepared: Any, batch: Batch, taps: list[Tensor] | None) -> Tensor:
         model, sampler = self.model, self.model.config.sampler

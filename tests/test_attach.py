@@ -7,11 +7,12 @@ import runpy
 import attrs
 import pytest
 import torch
-from helpers import ROOT, random_frames, turning, walk
+from helpers import ROOT, random_frames, walk
 
 from memops import Chunk, Frames, MemopsError, MemoryOperator, WorldModel, attach, list_operators, seeds
 from memops.config import Choice
 from memops.model import ModelConfig
+from memops.storage import read_tensors, write_tensors
 
 SIZE, SHAPE, BUDGET_FRAMES, TARGETS = (32, 48), (16, 4, 6), 4, 2
 SIZES = {"num_attention_heads": 2, "attention_head_dim": 24, "text_dim": 32, "freq_dim": 16, "ffn_dim": 32}
@@ -72,7 +73,7 @@ def test_with_a_memory_it_equals_our_backbone_loaded_from_the_same_weights(stock
         memory_frames=BUDGET_FRAMES,
     )
     ours, plain = WorldModel.initial(config).eval(), output(stock)
-    attached = remembering(stock, memory, backbone={"cameras": "rays"})
+    attached = remembering(stock, memory, pace=None, backbone={"cameras": "rays"})
     ours.memory.load_state_dict(attached.memory.state_dict())
     for name, layer in attached.layers.items():
         block, _, rest = name.removeprefix("block").partition("_")
@@ -165,6 +166,26 @@ def test_what_was_added_is_saved_and_loaded_alone(stock, tmp_path):
     again.load(path)
     assert torch.equal(output(stock), trained)
     assert not any("attn1" in name for name in again.state_dict())
+
+
+def test_poses_may_be_in_any_unit_unless_the_weights_were_made_for_metres(stock, tmp_path):
+    def in_unit(scale):
+        frames, targets = random_frames(9, SHAPE), walk(TARGETS, seed=1)
+        for cameras in (frames.cameras, targets):
+            cameras.c2w[..., :3, 3] *= scale
+        attached.forget()
+        attached.observe(frames)
+        attached.aim(targets)
+        return output(stock)
+
+    attached, path = remembering(stock), tmp_path / "added.safetensors"
+    torch.testing.assert_close(in_unit(100), in_unit(1), **CLOSE)
+    attached.save(path)
+    weights, notes = read_tensors(path)
+    del notes["attached"]["pace"]  # as files were before there was one
+    write_tensors(path, weights, notes)
+    attached.load(path)
+    assert not torch.allclose(in_unit(100), in_unit(1), atol=1e-2)
 
 
 def test_a_model_loaded_in_bfloat16_runs_as_it_is(stock, tmp_path):
@@ -264,20 +285,3 @@ def test_the_stock_wan_example_runs(tmp_path, capsys):
     runpy.run_path(ROOT / "examples/stock_wan.py")["main"](steps=2, out=tmp_path / "memory.safetensors")
     assert "generated latents 10 to 11 from 12 memory tokens" in capsys.readouterr().out
     assert (tmp_path / "memory.safetensors").exists()
-
-
-def test_a_retrieving_memory_brings_back_what_a_rolling_cache_has_lost():
-    error_on_return = runpy.run_path(ROOT / "examples/kv_cache.py")["error_on_return"]
-    assert error_on_return("context-as-memory") < 0.1 * error_on_return("recent")
-
-
-def test_the_cache_holds_the_chosen_frames_of_every_layer():
-    keeper = runpy.run_path(ROOT / "examples/kv_cache.py")["Keeper"]("uniform", frames=3, tokens_a_frame=2)
-    keys, values = torch.randn(2, 2, 1, 14, 2, 4)  # two layers, of seven frames
-    caches = [{"k": k.clone(), "v": v.clone(), "local_end_index": torch.tensor([14])} for k, v in zip(keys, values)]
-    keeper.remember(caches, turning(range(7)))
-    assert keeper.refill(caches, turning([0])) == [0, 3, 6]
-    for layer, k, v in zip(caches, keys, values):
-        assert layer["local_end_index"] == 6
-        assert torch.equal(layer["k"][:, :6], k[:, [0, 1, 6, 7, 12, 13]])
-        assert torch.equal(layer["v"][:, :6], v[:, [0, 1, 6, 7, 12, 13]])

@@ -80,6 +80,15 @@ def test_a_training_step_waits_only_to_read_its_losses(memory, tmp_path):
     assert len(traffic.waits) == 1 and "loop.py" in traffic.waits[0], sorted(set(traffic.waits))
 
 
+@pytest.mark.parametrize("memory", ["gim", "context-as-memory"])
+def test_nor_does_it_wait_for_frames_that_the_model_generates_itself(memory, tmp_path):
+    run = training(small_model(memory, layers=1), tmp_path, recompute=False, own_history=1.0, own_chunks=1)
+    run.read_every = float("inf")
+    with watched() as traffic:
+        run.step(carry_on)
+    assert run.samples.own_length(0) > 0 and traffic.waits == []
+
+
 def test_losses_that_are_read_late_are_the_same_and_a_bad_step_is_never_saved(tmp_path):
     settings = {"micro_batch": 1, "bfloat16": False, "recompute": False}
     early, late = (training(small_model("recent", layers=1), tmp_path, name, **settings) for name in ("cpu", "cuda"))
