@@ -69,9 +69,11 @@ def execution_device(model: Any) -> torch.device:
     """Give the device that a model computes on, wherever its weights rest."""
     if group := _offload_group(model):
         return torch.device(group.onload_device)
-    device = getattr(getattr(model, "_hf_hook", None), "execution_device", None)
-    weight = model.scale_shift_table
-    return torch.device(device) if weight.is_meta and device is not None else weight.device
+    if model.scale_shift_table.is_meta:  # as accelerate leaves it
+        hooks = (vars(layer).get("_hf_hook") for layer in model.modules())
+        if found := next((hook for hook in hooks if getattr(hook, "execution_device", None) is not None), None):
+            return torch.device(found.execution_device)
+    return model.scale_shift_table.device
 
 
 @contextmanager

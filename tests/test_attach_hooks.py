@@ -2,7 +2,10 @@
 
 import copy
 import logging
+import os
 import runpy
+import sys
+from unittest import mock
 
 import accelerate
 import pytest
@@ -69,9 +72,9 @@ def test_offloading_changes_no_output(offload, attach_first, memory, tmp_path):
     for _ in range(2):  # the second call finds everything put away again
         torch.testing.assert_close(output(model), output(plain), **CLOSE)
     attached.forget()
-    assert torch.equal(output(model), stock)
+    torch.testing.assert_close(output(model), stock)  # weights read from disk are aligned otherwise, and round so
     attached.detach()
-    assert torch.equal(output(model), stock)
+    torch.testing.assert_close(output(model), stock)
 
 
 @pytest.mark.parametrize("name", [name for name in OFFLOADS if name not in ("leaves", "blocks")])
@@ -313,3 +316,40 @@ def test_a_processor_of_the_users_own_is_named_and_left_in_place(caplog, monkeyp
     with_memory(model)
     output(model)
     assert "in place of your Mine" in caplog.text and model.blocks[0].attn1.processor is own
+
+
+def _one_of_two_processes(rank, model, folder):
+    from diffusers import ContextParallelConfig
+
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    with mock.patch("torch._C._get_accelerator", lambda: CPU), mock.patch("torch.accelerator.device_count", lambda: 1):
+        model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))  # it expects an accelerator
+    with torch.no_grad():
+        torch.save(model(*inputs(), return_dict=False)[0], folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@needs("enable_parallelism")
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks two processes on a CPU")
+def test_context_parallelism_changes_no_output(tmp_path):
+    model = wan()
+    with_memory(model, "recent", backbone={"cameras": "rays", "camera_attention": "prope"})
+    torch.multiprocessing.start_processes(_one_of_two_processes, (model, tmp_path), nprocs=2, start_method="fork")
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), output(model), **CLOSE)
+
+
+@needs("enable_cache")
+def test_a_step_cache_skips_blocks():
+    hooks = pytest.importorskip("diffusers.hooks.first_block_cache")
+    model, called = wan(), []
+    with_memory(model)
+    wanted = output(model)
+    model.enable_cache(hooks.FirstBlockCacheConfig(threshold=0.2))
+    model.blocks[1].ffn.register_forward_hook(lambda *_: called.append(1))
+    with model.cache_context("cond"):
+        for _ in range(2):
+            torch.testing.assert_close(output(model), wanted, **CLOSE)
+    assert called == [1]

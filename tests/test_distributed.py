@@ -15,8 +15,8 @@ from benchmarks.experiment import free_memory, workers
 from benchmarks.experiment.run_state import Experiment
 from benchmarks.planning.plan import make_plan
 from benchmarks.planning.request import Request
-from benchmarks.training import loop
 from benchmarks.training.processes import Cluster
+from benchmarks.training.samples import Samples
 from memops.storage import read_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun's CPU back end is tested on Linux")
@@ -27,7 +27,7 @@ import json, os, pathlib, shutil, sys
 import torch
 from benchmarks.mind.cli import main
 from benchmarks.training import snapshot
-from benchmarks.training.cluster import Cluster
+from benchmarks.training.processes import Cluster
 
 out, save, unsharded, gathered = pathlib.Path(sys.argv[-1]), snapshot.save, Cluster.unsharded, []
 
@@ -93,9 +93,9 @@ def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_p
 
     (one / "rows/gim/seed-0").mkdir(parents=True)
     shutil.copy(two / "step-2", one / "rows/gim/seed-0/snapshot.safetensors")
-    steps, gradients = [], loop._gradients
-    monkeypatch.setattr(loop, "_gradients", lambda *arguments: steps.append(arguments[3]) or gradients(*arguments))
-    assert mind(*WORDS, "--out", one) == 0 and steps == [2]
+    steps, batch = set(), Samples.batch
+    monkeypatch.setattr(Samples, "batch", lambda self, step, *rest: steps.add(step) or batch(self, step, *rest))
+    assert mind(*WORDS, "--out", one) == 0 and steps == {2}
     torch.testing.assert_close(weights(one), weights(alone), atol=1e-5, rtol=0)
 
 

@@ -14,6 +14,7 @@ from backbones.wan_vae import WanVae
 from benchmarks.datasets import video
 from benchmarks.datasets.clip import first_frames, latent_count
 from benchmarks.evaluation import generation
+from benchmarks.training.samples import Samples
 from memops import MemopsError, WorldModel
 
 pytestmark = pytest.mark.usefixtures("without_charts")
@@ -54,16 +55,12 @@ def test_the_paper_preset_trains_and_rolls_out_without_reading_the_future(
     assert (tmp_path / "a.mp4").read_bytes() == made.read_bytes()
 
     if not lora:  # with warm caches, training decodes no video and loads no text encoder
-        from benchmarks.training import loop
-
-        gradients = loop._gradients
-
-        def guarded(*args):
+        def guarded(*args, batch=Samples.batch):
             with monkeypatch.context() as patch:
                 patch.setattr(video, "read", None)
-                return gradients(*args)
+                return batch(*args)
 
-        monkeypatch.setattr(loop, "_gradients", guarded)
+        monkeypatch.setattr(Samples, "batch", guarded)
         monkeypatch.setattr("transformers.UMT5EncoderModel.from_pretrained", None)
         assert mind(*words, "--out", out, "--memory", "gim,recent") == 0
 

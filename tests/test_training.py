@@ -141,7 +141,8 @@ def test_own_history_is_what_a_rollout_would_have_written(memory):
     for found, wanted in zip(written[1:], generated):
         assert not found.latents.requires_grad
         torch.testing.assert_close(found.latents, wanted.latents)
-    given = attrs.evolve(batch, history=Frames.cat(written), own_noise=None)
+    history = attrs.evolve(Frames.cat(written), cameras=batch.history.cameras)  # in the unit that they came in
+    given = attrs.evolve(batch, history=history, own_noise=None)
     torch.testing.assert_close(loss, Learner(model, {})(given)["flow"], atol=1e-4, rtol=0)
 
 
