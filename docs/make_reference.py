@@ -13,7 +13,7 @@ import attrs
 
 import memops
 from benchmarks.planning import spec
-from benchmarks.planning.presets import PRESETS, preset_tree
+from benchmarks.planning.presets import PRESETS
 from memops import geometry
 from memops.config import unstructure
 from memops.model import ModelConfig
@@ -99,8 +99,7 @@ def _value(value: Any) -> str:
 
 def _table(cls: type, section: str, keys: Any = None) -> Iterator[str]:
     """`section` is a preset's own, or a component's as "kind name"."""
-    trees = {name: preset_tree(name) for name in PRESETS}
-    chosen = {name: tree["components"].get(section) or tree.get(section, {}) for name, tree in trees.items()}
+    chosen = {name: tree.get(section, {}) for name, tree in PRESETS.items()}
     docs = attribute_docs(cls)
     yield from ("| Key | Default | Presets | Meaning |", "|---|---|---|---|")
     for key, field in attrs.fields_dict(cls).items():

@@ -1,6 +1,8 @@
 """Interchangeable memories for video world models."""
 
 from .attaching import attach
+from .causal.model import CausalModel
+from .causal.rollout import CausalRollout
 from .errors import MemopsError
 from .interfaces import Backbone, Chunk, Codec, Embed, Estimate, Estimator, Evidence, MemoryOperator, Objective, Teacher
 from .kv.cache import KVCache
@@ -19,14 +21,18 @@ from .registry import (
     load_plugin,
 )
 from .rollout import Rollout
+from .scale import Ruler
 from .values import Cameras, Frames, Tokens
 
 from . import harness, testing  # isort: skip
 
+__version__ = "0.3.0"
 __all__ = [
     "Backbone",
     "CachePolicy",
     "Cameras",
+    "CausalModel",
+    "CausalRollout",
     "Chunk",
     "Codec",
     "Embed",
@@ -40,6 +46,7 @@ __all__ = [
     "Objective",
     "PatchEmbed",
     "Rollout",
+    "Ruler",
     "Teacher",
     "Tokens",
     "WorldModel",

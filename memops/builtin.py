@@ -68,6 +68,7 @@ def memops_datasets() -> dict[str, Lazy]:
         "light": Lazy("benchmarks.datasets.worlds.light", "Light"),
         "scale": Lazy("benchmarks.datasets.worlds.scale", "Scale"),
         "suite": Lazy("benchmarks.datasets.worlds.suite", "Suite"),
+        "loops": Lazy("benchmarks.datasets.loops", "Loops"),
         "doom": Lazy("benchmarks.datasets.doom", "Doom"),
     }
 
@@ -84,4 +85,13 @@ def memops_metrics() -> dict[str, Lazy]:
         "dino": Lazy("benchmarks.evaluation.metrics.perceptual", "DinoMetric"),
         "rpe": Lazy("benchmarks.evaluation.metrics.motion", "RelativePoseError"),
         "reprojection": Lazy("benchmarks.evaluation.metrics.motion", "ReprojectionScore"),
+        "consistency": Lazy("benchmarks.evaluation.metrics.consistency", "Consistency"),
+    }
+
+
+@hookimpl
+def memops_models() -> dict[str, Lazy]:
+    return {
+        "sana-wm": Lazy("benchmarks.evaluation.models.sana_wm", "SanaWm"),
+        "command": Lazy("benchmarks.evaluation.models.command", "Command"),
     }

@@ -1,7 +1,7 @@
 """One strict converter between frozen attrs configs and JSON: for `--set`, config files and checkpoints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
@@ -78,6 +78,17 @@ _converter.register_structure_hook(str, _only("text", lambda v: isinstance(v, st
 _converter.register_structure_hook_func(lambda kind: get_origin(kind) is Literal, _literal)
 
 
+def _several(value: Any, kind: Any) -> tuple[Any, ...]:
+    """Read a `tuple[X, ...]`. cattrs would split text into its characters, and refuse a single number."""
+    if isinstance(value, str):
+        value = [item.strip() for item in value.split(",") if item.strip()]
+    items = value if isinstance(value, Iterable) else [value]
+    return tuple(_converter.structure(item, get_args(kind)[0]) for item in items)
+
+
+_converter.register_structure_hook_func(lambda kind: get_origin(kind) is tuple and ... in get_args(kind), _several)
+
+
 def beside(partner: str) -> Any:
     """An optional field of a `Sparse` class that is written, even as null, wherever `partner` is."""
     return attrs.field(default=None, metadata={"beside": partner})
@@ -128,6 +139,12 @@ def structure(data: Any, kind: type[T], where: str) -> T:
 def unstructure(config: Any) -> Any:
     """A config as JSON values."""
     return _converter.unstructure(config)
+
+
+def defaults(cls: type) -> dict[str, Any]:
+    """Return the plain defaults of a config class, as JSON values."""
+    plain = [field for field in attrs.fields(cls) if not isinstance(field.default, attrs.Factory)]  # type: ignore[arg-type]
+    return {field.name: unstructure(field.default) for field in plain if field.default is not attrs.NOTHING}
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:

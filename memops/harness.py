@@ -14,6 +14,8 @@ _MODULES = {
     "Clip": "benchmarks.datasets.clip",
     "Dataset": "benchmarks.datasets.base",
     "Metric": "benchmarks.evaluation.metrics.base",
+    "VideoModel": "benchmarks.evaluation.models.base",
+    "Shot": "benchmarks.evaluation.models.base",
     "Results": "benchmarks.report.results",
 }
 __all__ = list(_MODULES)

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import importlib.metadata
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 
 from packaging.version import Version
 
-from .errors import MemopsError, one_line
+from .errors import MemopsError, one_line, suggest
 
+STARTER = "starter:"
+_STARTERS = Path(__file__).parent / "starters"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DTYPE_RENAMED = Version("4.56")
 """From here on, transformers warns about `torch_dtype` and reads `dtype`."""
@@ -27,8 +30,12 @@ def locate(
     revision: str | None = None,
     files: Sequence[str] = ("*.json", "*.safetensors", "*.model"),
 ) -> Path:
-    """The folder that holds `source`, or its `subfolder`. A hub id downloads only the `files` in it."""
-    root = Path(source).expanduser()
+    """Find the folder that holds `source`, or its `subfolder`. A hub id downloads only the `files` in it.
+
+    A name such as "starter:causal" is a model that ships with the package.
+    """
+    is_starter = isinstance(source, str) and source.startswith(STARTER)
+    root = _starter(str(source).removeprefix(STARTER)) if is_starter else Path(source).expanduser()
     if not root.is_dir():
         if isinstance(source, Path) or not _HUB_ID.fullmatch(source):
             raise MemopsError(f"{source}: no such folder. Give a folder, or a hub id such as owner/name.")
@@ -37,6 +44,34 @@ def locate(
     if subfolder and not (root / subfolder).is_dir():
         raise MissingSubfolder(f"{source}: has no folder '{subfolder}'. Give the root of a whole download.")
     return root / (subfolder or "")
+
+
+def _starter(name: str) -> Path:
+    known = sorted(path.parent.name for path in _STARTERS.glob("*/config.json"))
+    if name not in known:
+        raise MemopsError(f"there is no starter '{name}'. {suggest(name, known)}")
+    return _STARTERS / name
+
+
+def is_id(text: str) -> bool:
+    """Tell whether text has the form of a hub id, and names nothing on disk."""
+    return bool(_HUB_ID.fullmatch(text)) and not os.path.exists(text)  # noqa: PTH110
+
+
+def revision_of(source: str) -> str | None:
+    """Return the commit that loading a hub id would use: the hub's newest or, offline, the one downloaded last.
+
+    Text that names no downloaded model gives None, and is never sent anywhere.
+    """
+    from huggingface_hub import constants, model_info
+
+    downloaded = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "refs", "main")
+    if not downloaded.is_file():
+        return None
+    try:
+        return model_info(source, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+    except Exception:  # the hub client raises its transport's errors as well as its own
+        return downloaded.read_text(encoding="utf-8").strip()
 
 
 def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:

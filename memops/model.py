@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from . import hub, release, seeds
+from . import hub, migrations, release, seeds
 from .backbone_guard import Loan
 from .calls import check_losses, check_target, check_tokens
 from .config import Choice, between, structure, unstructure
@@ -67,15 +67,20 @@ def _new_codec(config: ModelConfig) -> Codec:
     return create("codec", config.codec.name, config.codec.config, size=config.size, base=config.base)
 
 
-def _check_registered(config: ModelConfig, folder: Path) -> None:
+def _completed(config: ModelConfig, folder: Path) -> ModelConfig:
+    """Give each component of a stored model the settings that it has gained since."""
+    parts = {}
     for part, kind in (("memory", "operator"), ("backbone", "backbone"), ("codec", "codec")):
-        name, known = getattr(config, part).name, registry().entries[kind]
-        if name.lower() not in known:
+        stored = getattr(config, part)
+        if stored.name.lower() not in registry().entries[kind]:
             advice = (
-                f"{folder}: its {part} '{name}' comes from a plugin that is not loaded. Load the plugin first: "
+                f"{folder}: its {part} '{stored.name}' comes from a plugin that is not loaded. Load the plugin first: "
                 "install its package, or give its file to memops.load_plugin or --plugin."
             )
             raise MemopsError(" ".join([advice, *registry().faults]))
+        settings_class = registry().find(kind, stored.name).Config
+        parts[part] = Choice(stored.name, migrations.completed(stored.config, settings_class))
+    return attrs.evolve(config, **parts)  # type: ignore[arg-type]
 
 
 class WorldModel(nn.Module):
@@ -137,13 +142,15 @@ class WorldModel(nn.Module):
         `base` replaces the folder or hub id that the VAE and text encoder load from, when first used.
         """
         folder = hub.locate(path_or_hub_id, subfolder, revision)
-        config, released = read_config(folder)
-        return cls.restored(config if base is None else attrs.evolve(config, base=str(base)), folder, released)
+        config, is_gim_world = read_config(folder)
+        return cls.restored(config if base is None else attrs.evolve(config, base=str(base)), folder, is_gim_world)
 
     @classmethod
     def restored(cls, config: ModelConfig, folder: Path, released: bool, codec: Codec | None = None) -> "WorldModel":
-        """The model whose weights are in `folder`. A `codec` that is given is used as it is."""
-        _check_registered(config, folder)
+        """The model whose weights are in `folder`, in the GIM-World layout if `released`.
+
+        A `codec` that is given is used as it is.
+        """
         if released:
             weights, notes = release.backbone_weights(folder), None
         else:
@@ -211,17 +218,17 @@ class WorldModel(nn.Module):
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, bool]:
-    """A checkpoint's config, and whether it is in the layout of the GIM-World release."""
+    """Return a checkpoint's config with every setting, and whether it is in the layout of the GIM-World release."""
     path = folder / "config.json"
     if not path.is_file():
         inner = sorted(child.parent.name for child in folder.glob("*/config.json"))
         remedy = f"Choose a subfolder: {', '.join(inner)}." if inner else "Give a checkpoint's folder."
         raise MemopsError(f"{folder}: has no config.json. {remedy}")
     data = read_json(path)
-    if released := "memory_encoder" in data:
+    if is_gim_world := "memory_encoder" in data:
         data = release.translate(data, folder)
     else:
         check_format(data, FORMAT, path)
         del data["format"]
-        data.setdefault("pace", None)
-    return structure(data, ModelConfig, str(path)), released
+    config = structure(migrations.completed(data, ModelConfig), ModelConfig, str(path))
+    return _completed(config, folder), is_gim_world

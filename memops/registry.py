@@ -45,6 +45,7 @@ KINDS: dict[str, type | Lazy] = {
     "estimator": interfaces.Estimator,
     "dataset": Lazy("benchmarks.datasets.base", "Dataset"),
     "metric": Lazy("benchmarks.evaluation.metrics.base", "Metric"),
+    "model": Lazy("benchmarks.evaluation.models.base", "VideoModel"),
 }
 FROM_PYTHON = "given in Python"
 _NOUNS = {"operator": "memory", "dataset": "data set"}
@@ -79,6 +80,8 @@ class Hooks:
     def memops_datasets(self) -> None: ...
     @_hookspec
     def memops_metrics(self) -> None: ...
+    @_hookspec
+    def memops_models(self) -> None: ...
 
 
 @attrs.frozen(eq=False)
@@ -225,17 +228,21 @@ def load_plugin(source: str | Path) -> None:
         raise MemopsError(" ".join(faults))
 
 
-def configure(kind: str, name: str, settings: Mapping[str, Any]) -> tuple[Any, Any]:
-    """A component's class, and its checked config."""
-    cls = registry().find(kind, name)
-    return cls, structure(settings, cls.Config, name)
+def configure(kind: str, given: str | type, settings: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return the class of a component that is given by name or as a class, and its checked config."""
+    if isinstance(given, str):
+        cls = registry().find(kind, given)
+        return cls, structure(settings, cls.Config, given)
+    base = _loaded(KINDS[kind])
+    if not (isinstance(given, type) and issubclass(given, base)):
+        raise MemopsError(f"expected a name or a subclass of {base.__name__}, not {given!r:.60}")
+    return given, structure(settings, given.Config, given.__name__)  # type: ignore[attr-defined]
 
 
-def create(kind: str, name: str, settings: Mapping[str, Any], **arguments: Any) -> Any:
-    cls, config = configure(kind, name, settings)
-    if (instance := registry().entries[kind][name.lower()].instance) is not None:
-        return instance
-    return cls(config, **arguments)
+def create(kind: str, given: str | type, settings: Mapping[str, Any], **arguments: Any) -> Any:
+    cls, config = configure(kind, given, settings)
+    instance = registry().entries[kind][given.lower()].instance if isinstance(given, str) else None
+    return cls(config, **arguments) if instance is None else instance
 
 
 def list_operators() -> list[str]:
@@ -244,7 +251,7 @@ def list_operators() -> list[str]:
 
 
 def create_operator(
-    name: str, *, width: int, latent_shape: interfaces.LatentShape, budget: int, **config: Any
+    name: str | type, *, width: int, latent_shape: interfaces.LatentShape, budget: int, **config: Any
 ) -> interfaces.MemoryOperator:
     """A memory for tokens of `width` channels, latents of shape (C, H, W) and a `budget` in tokens."""
     return create("operator", name, config, width=width, latent_shape=tuple(latent_shape), budget=budget)
@@ -263,12 +270,12 @@ def create_policy(name: str, /, *, budget: int = DEFAULT_BUDGET, **config: Any) 
 
 
 def create_objective(
-    name: str, *, width: int, grid: interfaces.Size, channels: int, **config: Any
+    name: str | type, *, width: int, grid: interfaces.Size, channels: int, **config: Any
 ) -> interfaces.Objective:
     """A loss for tokens of `width` channels, and a teacher with this `grid` of `channels` features."""
     return create("objective", name, config, width=width, grid=tuple(grid), channels=channels)
 
 
-def create_teacher(name: str, *, size: interfaces.Size, **config: Any) -> interfaces.Teacher:
+def create_teacher(name: str | type, *, size: interfaces.Size, **config: Any) -> interfaces.Teacher:
     """A frozen teacher for frames of `size` (height, width)."""
     return create("teacher", name, config, size=tuple(size)).requires_grad_(False).eval()

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -12,13 +13,25 @@ __path__ = [str(_ROOT)]
 _prefixes: dict[str, str] = {}
 
 
+def _means_ours(top: str) -> bool:
+    """Tell whether each of our modules in the package `top` is the one that its plain name finds.
+
+    The packages are namespaces, so another clone or a host's folder of that name may add to them.
+    """
+    spec = importlib.util.find_spec(top)
+    folders = [Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or ()]
+    if _ROOT / top not in folders:
+        return False
+    earlier = folders[: folders.index(_ROOT / top)]
+    theirs = {module.name for module in pkgutil.iter_modules(map(str, earlier))}
+    return not any(module.name in theirs for module in pkgutil.iter_modules([str(_ROOT / top)]))
+
+
 def load(name: str) -> ModuleType:
-    """One of our modules: by its plain name if that can mean only ours, and otherwise as a child of this one."""
+    """Import one of our modules: by its plain name if that means ours, and otherwise as a child of this one."""
     top = name.partition(".")[0]
     if top not in _prefixes:  # decided once, since two names for one file would import it twice
-        spec = importlib.util.find_spec(top)
-        found = {Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or ()}
-        _prefixes[top] = "" if found == {_ROOT / top} else f"{__name__}."
+        _prefixes[top] = "" if _means_ours(top) else f"{__name__}."
     return importlib.import_module(_prefixes[top] + name)
 
 

@@ -3,12 +3,17 @@
 import errno
 import json
 import os
+import re
+import socket
+import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import safetensors
 import safetensors.torch
 import torch
@@ -19,6 +24,11 @@ from .errors import MemopsError, one_line
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_NESTING = 32
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+DRAFTS = ".draft-*"
+_DRAFT_NAME = re.compile(r"\.draft-(?P<host>\w+)-(?P<process>\d+)-\w+")
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_LONGEST_DRAFT_SECONDS = 24 * 3600
+_CLOCK_SLACK_SECONDS = 2
 
 
 class DiskFull(OSError):
@@ -47,7 +57,7 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` only if the block succeeds."""
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".draft-{uuid.uuid4().hex}")  # two runs may fill one cache
+        draft = path.with_name(f".draft-{_HOST}-{os.getpid()}-{uuid.uuid4().hex}")
         try:
             yield draft
             with draft.open("rb+") as file:
@@ -55,6 +65,30 @@ def atomic(path: Path) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _is_being_written(draft: Path) -> bool:
+    """Two runs may fill one cache, even from two machines, so a draft's name says whose it is."""
+    writer = _DRAFT_NAME.fullmatch(draft.name)
+    if writer is None:
+        return False
+    last_written = draft.stat().st_mtime
+    if writer["host"] != _HOST:
+        return time.time() - last_written < _LONGEST_DRAFT_SECONDS
+    try:
+        process = psutil.Process(int(writer["process"]))
+        is_another = process.create_time() > last_written + _CLOCK_SLACK_SECONDS  # numbers are used again
+        return not is_another and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def remove_abandoned(drafts: Iterable[Path]) -> None:
+    """Delete those of the drafts that a killed process was writing."""
+    for draft in list(drafts):
+        with suppress(FileNotFoundError, PermissionError, psutil.AccessDenied):  # finished just now, or another user's
+            if not _is_being_written(draft):
+                draft.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -103,19 +137,29 @@ def check_format(data: Mapping[str, Any], newest: int, path: Path) -> None:
         raise MemopsError(f"{path}: format {version} is newer than this memops reads ({newest}). Upgrade memops.")
 
 
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        content = tensors[name].detach().cpu().contiguous().flatten().view(torch.uint8)
+        checksum = zlib.crc32(content.numpy().data, checksum)
+    return str(checksum)
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
-    """Save tensors, and beside them any JSON value."""
+    """Save tensors, and beside them any JSON value and a checksum, which `read_tensors` verifies."""
     with atomic(path) as draft:
-        save_tensors(draft, tensors, notes)
+        save_tensors(draft, tensors, notes, with_checksum=True)
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None, with_checksum: bool = False) -> None:
+    """Write to `path` itself. Only without a checksum are equal tensors sure to give equal files."""
     # safetensors refuses tensors that share storage, as views and tied weights do.
     own = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in tensors.items()}
+    metadata = {"memops": json.dumps(notes)} | ({"crc32": _checksum(own)} if with_checksum else {})
     path.touch()
     mode = path.stat().st_mode  # the usual one: safetensors would leave a file that only its owner can read
     try:
-        safetensors.torch.save_file(own, path, metadata={"memops": json.dumps(notes)})
+        safetensors.torch.save_file(own, path, metadata=metadata)
         path.chmod(mode)
     except safetensors.SafetensorError as error:
         for code in _NO_SPACE:  # safetensors gives the system's error as text alone
@@ -130,9 +174,12 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise MemopsError(f"{path}: no such file. Copy or download the whole folder again.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            notes = json.loads((file.metadata() or {}).get("memops", "null"))
+            metadata = file.metadata() or {}
             # Copies, since Windows can neither replace nor delete a file that is still mapped.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
+            raise MemopsError("its checksum does not match")
+        return tensors, json.loads(metadata.get("memops", "null"))
     except (safetensors.SafetensorError, ValueError, RecursionError) as error:
         raise MemopsError(f"{path}: not a whole safetensors file ({one_line(error)}). Copy it again.") from None
 

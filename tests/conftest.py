@@ -1,9 +1,14 @@
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import SHORT, mind
 from threadpoolctl import threadpool_limits
 
-from benchmarks.training import heap
+from benchmarks.datasets import video
+from benchmarks.experiment import row_training
+from benchmarks.training import heap, stage
 from memops.registry import registry
 
 torch.set_num_threads(1)
@@ -75,3 +80,35 @@ def tiny_vggt(tmp_path_factory):
     weights = {name: 0.1 * torch.randn(shape) for name, shape in vggt_shapes(64, 1).items()}
     save_file(weights | {"aggregator.camera_token": torch.zeros(1)}, folder / "model.safetensors")
     return {"model": str(folder), "width": 64, "layers": 1, "columns": 4}
+
+
+@pytest.fixture
+def probe():
+    """The module of the memory `probe`, which `--plugin probe` loads."""
+    import probe
+
+    yield probe
+    probe.in_training.clear()
+    probe.in_rollouts.clear()
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The memories that were trained, in order."""
+    names, train = [], stage.train
+
+    @functools.wraps(train)
+    def counted(job, *rest):
+        names.extend([job.model.config.memory.name] if job.config.steps else [])
+        return train(job, *rest)
+
+    monkeypatch.setattr(row_training, "stage", SimpleNamespace(train=counted, CurrentModel=stage.CurrentModel))
+    return names
+
+
+@pytest.fixture
+def forbid_decoding_in_training(probe, monkeypatch):
+    """From the probe's first training step until its first rollout, no video can be opened."""
+    real = video._open
+    probe.in_training.append(lambda: monkeypatch.setattr(video, "_open", None))
+    probe.in_rollouts.append(lambda: monkeypatch.setattr(video, "_open", real))

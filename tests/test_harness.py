@@ -16,7 +16,7 @@ from benchmarks.planning.request import assignment
 from memops.learner import Learner
 from memops.state import flatten
 
-CONTROLS = {"frozen", "mean", "nearest", "codec"}
+CONTROLS = {"frozen", "mean", "nearest", "warp", "codec"}
 
 
 def digest(tensors):
@@ -123,16 +123,9 @@ def test_only_the_newest_history_drifts(exported, tmp_path, monkeypatch):
         assert error[:, -1].any() and not error[:, 0].any()
 
 
-def test_a_training_step_decodes_no_video(exported, tmp_path, monkeypatch):
-    from benchmarks.training import loop
-
-    def gradients(*arguments, real=loop._gradients):
-        with monkeypatch.context() as patch:
-            patch.delattr(video, "_open")
-            return real(*arguments)
-
-    monkeypatch.setattr(loop, "_gradients", gradients)
-    assert mind("--data", exported, "--teacher", "colour", *QUICK, "--out", tmp_path) == 0
+def test_a_training_step_decodes_no_video(exported, tmp_path, forbid_decoding_in_training):
+    words = ["--plugin", "probe", "--memory", "probe:objective=geometry", "--teacher", "colour"]
+    assert mind("--data", exported, *words, *QUICK, "--out", tmp_path) == 0
 
 
 @pytest.mark.parametrize(

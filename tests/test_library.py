@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import DATA, QUICK, ROOT, TINY, errors, mind, results, rows, sets
-from test_staleness import trainings  # noqa: F401
 
 import memops
 from benchmarks.datasets.worlds.clips import RoomWorld
@@ -18,7 +17,10 @@ from benchmarks.mind import cli
 from benchmarks.planning import presets
 from benchmarks.planning.plan import make_plan
 from benchmarks.planning.request import Request
-from memops import MemopsError, harness
+from benchmarks.training.config import TrainConfig
+from memops import MemopsError, harness, migrations
+from memops.model import ModelConfig
+from memops.registry import registry
 
 SMALL = {"metrics": "psnr", "settings": TINY}
 
@@ -80,16 +82,25 @@ def test_python_gives_the_commands_scores_as_a_table_and_leaves_torch_as_it_was(
 
 def test_the_released_settings_give_the_released_scores(tmp_path, monkeypatch):
     """`scores-0.1.0.json` has what version 0.1.0 gave for this run. Never write it again."""
-    monkeypatch.setattr(presets, "RECIPE", {})
+    then = {"sampler": {"steps": 4}, "train": {"replay": 0.5}}
+    earlier = {"model": ModelConfig, "train": TrainConfig, "backbone wan": registry().find("backbone", "wan").Config}
+    earlier |= {f"memory {name}": registry().find("operator", name).Config for name in memops.list_operators()}
+    earlier = {section: migrations.earlier_values(cls) for section, cls in earlier.items()}
+    monkeypatch.setitem(presets.PRESETS, "cpu", presets.overlaid(presets.PRESETS["cpu"], earlier, then))
     released = json.loads((DATA / "scores-0.1.0.json").read_text())
     memories = ["gim", "context-as-memory", "framepack", "ssm", "sweep", "uniform", "recent"]
     world = {"train_clips": 6, "test_clips": 3, "context": 20, "future": 8}
     found = harness.run(
         memories, steps=12, swapped=True, metrics="mse,psnr,ssim", settings={"world": world}, out=tmp_path
     )
+    found.rows.remove(found.row("warp"))  # a later control
     assert {row.name for row in found.rows} == set(released)
     for row in found.rows:
         assert row.metrics == pytest.approx({key: released[row.name][key] for key in row.metrics}, rel=1e-3, abs=1e-4)
+    for name in memories:  # so short a training gains less from its context than the tolerance above
+        swapped = f"{name} (another clip's memory)"
+        gain = found.row(name).metrics["psnr"] - found.row(swapped).metrics["psnr"]
+        assert gain == pytest.approx(released[name]["psnr"] - released[swapped]["psnr"], rel=0.5)
 
 
 def test_the_example_gets_a_table_of_its_own_memory_data_set_and_metric(tmp_path, monkeypatch, capsys):
@@ -123,7 +134,7 @@ def test_a_folder_wins_over_a_data_set_of_its_name(exported, tmp_path, monkeypat
         harness.load_clips("rooms")
 
 
-def test_a_trained_model_scores_as_in_a_run_which_goes_on_from_its_training(tmp_path, trainings):  # noqa: F811
+def test_a_trained_model_scores_as_in_a_run_which_goes_on_from_its_training(tmp_path, trainings):
     model = harness.train("ssm", steps=2, out=tmp_path, **SMALL)
     evaluated = harness.evaluate(model, **SMALL)
     assert evaluated.rows[0].clips == harness.run("ssm", steps=2, out=tmp_path, **SMALL).rows[0].clips
@@ -169,7 +180,7 @@ def test_vary_gives_one_table_and_a_curve_and_the_same_from_report(tmp_path):
     assert mind("report", tmp_path / "2", tmp_path / "4", "--vary", "model.memory_frames", "--out", tmp_path / "r") == 0
     varied, merged = rows(tmp_path / "all"), rows(tmp_path / "r")
     names = {f"{memory} @ model.memory_frames={n}" for memory in ("uniform", "recent") for n in (2, 4)}
-    assert set(varied) == names | {"frozen", "mean", "nearest", "codec"}
+    assert set(varied) == names | {"frozen", "mean", "nearest", "warp", "codec"}
     assert {name: row["metrics"] for name, row in varied.items()} == {
         name: row["metrics"] for name, row in merged.items()
     }
@@ -188,7 +199,7 @@ def test_vary_gives_one_table_and_a_curve_and_the_same_from_report(tmp_path):
         ("world.context=6,8", ["gim", "recent"] * 2, ["gim @ world.context=6", "mean @ world.context=8"]),
     ],
 )
-def test_vary_trains_only_what_the_setting_reaches(vary, trained, names, tmp_path, trainings):  # noqa: F811
+def test_vary_trains_only_what_the_setting_reaches(vary, trained, names, tmp_path, trainings):
     found = harness.run("gim,recent", steps=2, vary=vary, out=tmp_path, **SMALL)
     assert trainings == trained and all(found.row(name) for name in names)
     assert len({row.metrics["psnr"] for row in found.rows if row.name.startswith("gim")}) == 2

@@ -14,7 +14,6 @@ from benchmarks.datasets.records import write_records
 from benchmarks.planning import splits
 from benchmarks.planning.plan import resolved
 from benchmarks.planning.request import Request
-from benchmarks.planning.resolver import FIRST_RECIPE
 from benchmarks.report import tables
 from memops import harness
 
@@ -80,15 +79,14 @@ def test_a_run_takes_minds_test_where_the_data_has_it(data, tmp_path):
     assert scored == pytest.approx(row.tests["mirror_test"].metrics["psnr"])
 
 
-def test_ours_is_used_without_the_folder_and_in_a_run_that_the_first_version_began(data):
-    def kind(recipe=None, **settings):
+def test_ours_is_used_without_the_folder_or_when_asked_for(data):
+    def kind(**settings):
         found = resolved(Request(data=data, settings=settings))
-        spec = attrs.evolve(found.spec, recipe=recipe or found.spec.recipe)
-        return splits.load(found.dataset, spec, training=False).mirror
+        return splits.load(found.dataset, found.spec, training=False).mirror
 
     asked = {"data.tests": "mem_test,mirror_test"}
     assert (kind(), kind(**asked), kind(**{"data.tests": "mem_test"})) == ("mind", "mind", None)
-    assert (kind(FIRST_RECIPE), kind(FIRST_RECIPE, **asked)) == (None, "ours")
+    assert kind(**asked, **{"data.own_mirror": True}) == "ours"
     shutil.rmtree(data / "1st_data/test/mirror_test")
     assert (kind(), kind(**asked)) == (None, "ours")
 

@@ -2,16 +2,15 @@
 
 import importlib
 import shutil
-import subprocess
-import sys
+import signal
 
 import pytest
 import torch
-from helpers import DATA, ENV, QUICK, ROOT, TINY, errors, mind, outcome, results, rows, sets
+from helpers import QUICK, TINY, mind, outcome, results, rows, sets
+from PIL import Image
 
 import memops
 from benchmarks.provenance.digests import Code
-from benchmarks.training import loop
 from memops import harness
 
 pytestmark = pytest.mark.usefixtures("without_charts")
@@ -78,19 +77,6 @@ def plugin(tmp_path):
     return write
 
 
-@pytest.fixture
-def trainings(monkeypatch):
-    """The memories that were trained, in order."""
-    names, gradients = [], loop._gradients
-
-    def counted(module, learner, samples, step, *rest):
-        names.extend([learner.model.config.memory.name] if step == 0 else [])
-        return gradients(module, learner, samples, step, *rest)
-
-    monkeypatch.setattr(loop, "_gradients", counted)
-    return names
-
-
 def psnr(out):
     return {name: row["metrics"]["psnr"] for name, row in rows(out).items()}
 
@@ -131,24 +117,6 @@ def test_an_edit_to_a_module_that_a_plugin_imports_is_seen(plugin, tmp_path, tra
     assert scores[0] == scores[1] != scores[2] and trainings == ["scaled", "scaled"]
 
 
-def test_an_edit_to_a_built_in_memory_is_seen_and_spares_the_other_rows(tmp_path):
-    for name in ("memops", "backbones", "teachers", "benchmarks"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.path[:] = [p for p in sys.path if p != {str(ROOT)!r}]")
-    command = [sys.executable, "-m", "benchmarks.mind", "--memory", "uniform,recent", *QUICK, "--out", "out"]
-
-    def run():
-        options = {"cwd": tmp_path, "env": ENV | {"PYTHONPATH": str(tmp_path)}, "capture_output": True, "text": True}
-        return subprocess.run(command, check=True, **options).stderr, psnr(tmp_path / "out")
-
-    _, before = run()
-    path = tmp_path / "memops/operators/uniform.py"
-    path.write_text(path.read_text().replace("self.select(state, index", "self.select(state, 0 * index"))
-    said, after = run()
-    assert [name for name in after if after[name] != before[name]] == ["uniform"]
-    assert said.count("starting anew") == 1
-
-
 def test_a_replaced_checkpoint_is_trained_again(tmp_path):
     words = ["--memory", "recent", *QUICK, "--out", tmp_path]
     assert mind(*words, "--seed", "0,1") == 0
@@ -169,11 +137,10 @@ def test_an_edited_estimator_is_not_answered_from_a_shared_cache(plugin, tmp_pat
     assert shared == fresh and old[0] != shared[0] and old[1] != shared[1]
 
 
-def test_a_plugin_saved_while_an_earlier_row_trains_is_redone_by_the_next_run(plugin, tmp_path, monkeypatch):
-    words, gradients = [*plugin(MEMORY, 1), "--memory", "recent,scaled", *QUICK, "--out"], loop._gradients
-    with monkeypatch.context() as patch:
-        patch.setattr(loop, "_gradients", lambda *arguments: plugin(MEMORY, 9) and gradients(*arguments))
-        assert mind(*words, tmp_path / "used") == 0
+def test_a_plugin_saved_while_an_earlier_row_trains_is_redone_by_the_next_run(plugin, probe, tmp_path):
+    words = [*plugin(MEMORY, 1), "--plugin", "probe", "--memory", "probe,scaled", *QUICK, "--out"]
+    probe.in_training.append(lambda: plugin(MEMORY, 9))
+    assert mind(*words, tmp_path / "used") == 0
     old = psnr(tmp_path / "used")["scaled"]
     assert mind(*words, tmp_path / "used") == mind(*words, tmp_path / "fresh") == 0
     assert psnr(tmp_path / "used")["scaled"] == psnr(tmp_path / "fresh")["scaled"] != old
@@ -231,23 +198,6 @@ def test_two_classes_from_one_function_are_told_apart(tmp_path):
     assert runs[0].row("scaled").metrics != runs[1].row("scaled").metrics
 
 
-def test_a_weights_file_that_a_setting_names_counts(tmp_path):
-    import attrs
-
-    from benchmarks.provenance.parts import describe
-    from memops.config import Choice
-    from memops.registry import registry
-
-    class Loading(memops.Teacher):
-        Config = attrs.make_class("Config", {"weights": attrs.field(default="", type=str)}, frozen=True)
-
-    choice, keys = Choice(registry().adopt("teacher", Loading), {"weights": str(tmp_path / "w.bin")}), set()
-    for content in (b"one", b"two", b"one"):
-        (tmp_path / "w.bin").write_bytes(content)
-        keys.add(describe("teacher", choice).key)
-    assert len(keys) == 2
-
-
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -288,23 +238,100 @@ def test_a_snapshot_or_a_partial_rollout_that_is_cut_short_is_made_again(tmp_pat
     assert all(f"{path} is damaged" in said for path in paths)
 
 
-RELEASED = sets(world__train_clips=2, world__test_clips=1, world__context=6, world__future=2)
-RELEASED += sets(backbone__width=12, backbone__heads=1, backbone__layers=1, backbone__ffn_width=16)
-RELEASED += ["--steps", 2, "--metrics", "psnr"]
+def files_under(folder):
+    """Each file with its inode, which is another after the file has been written again."""
+    return {path: path.stat().st_ino for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_run_folder_of_the_first_release_opens_whole_and_goes_on(tmp_path, trainings, capsys):
-    """`data/run-0.1.0` was written by version 0.1.0, with the flags above. Never write it again."""
-    out = shutil.copytree(DATA / "run-0.1.0", tmp_path / "out")
-    old = psnr(out)
-    assert {row.name: row.metrics["psnr"] for row in harness.load_results(out).rows} == old
-    assert mind("report", out) == 0 and results(out) == results(DATA / "run-0.1.0")
-    assert memops.WorldModel.from_pretrained(out / "rows/recent/seed-0/checkpoint").backbone.width == 12
+def test_an_accepted_edit_fits_and_encodes_nothing_again_and_still_measures_again(tmp_path, trainings):
+    source = "import memops\nfrom backbones.autoencoder import Autoencoder\nclass Mine(Autoencoder):\n    unused = {}\n"
+    source += "@memops.hookimpl\ndef memops_codecs(): return dict(mine=Mine)\n"
+    words = ["--plugin", tmp_path / "mine.py", *QUICK, "--out", out := tmp_path / "out"]
+    words += sets(codec__name="mine", codec__steps=2, codec__width=4)
 
-    assert mind("--memory", "uniform", *RELEASED, "--out", out) == 0
-    assert "recent" not in rows(out) and "--accept-changes" in results(out)["stale"][0]["error"]
-    assert mind("--memory", "uniform", *RELEASED, "--accept-changes", "--out", out) == 0
-    assert mind("--memory", "recent", *RELEASED, "--out", out) == 0
-    assert {name: psnr(out)[name] for name in old} == pytest.approx(old, abs=1e-3) and trainings == ["uniform"]
-    assert mind("--memory", "recent", *RELEASED, *sets(train__replay=0), "--out", out) == 2
-    assert "train.replay: 0.5 → 0" in errors(capsys)[-1]
+    def encoded():
+        return {path: inode for path, inode in files_under(out / "cache").items() if path.parent.name != "scores"}
+
+    (tmp_path / "mine.py").write_text(source.format(1))
+    assert mind(*words, "--memory", "recent") == 0
+    before = encoded()
+    (tmp_path / "mine.py").write_text(source.format(2))
+    assert mind(*words, "--memory", "recent", "--accept-changes") == 0
+    assert mind(*words, "--memory", "uniform") == 0
+    assert encoded() == before and trainings == ["recent", "uniform"] and {"recent", "uniform"} <= set(rows(out))
+
+    (tmp_path / "mine.py").write_text(source.format(3))  # what was accepted was that one edit
+    assert mind(*words, "--memory", "recent") == 0 and trainings[2:] == ["recent"] and encoded() != before
+
+
+TAGGED = """
+import attrs, memops
+
+class Tagged(memops.MemoryOperator):
+    Config = attrs.make_class("Config", {"tag": attrs.field(default="", type=str)}, frozen=True)
+
+    def read(self, state, target, embed, generator):
+        return self.select(state, [0 if self.config.tag.isupper() else -1], embed)
+
+@memops.hookimpl
+def memops_operators(): return {"m": Tagged}
+"""
+
+
+def test_text_that_happens_to_name_the_runs_folder_keeps_its_row(tmp_path, monkeypatch, trainings):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tagged.py").write_text(TAGGED)
+    words = ["--plugin", "tagged.py", "--memory", "m:tag=runs", *QUICK, "--out", "runs/r", "--cache", "runs/cache"]
+    assert [mind(*words) for _ in range(3)] == [0, 0, 0] and trainings == ["m"]
+
+
+@pytest.mark.parametrize("how", [["--memory", "m:tag=K,m:tag=k"], ["--memory", "m", "--vary", "memory.tag=K,k"]])
+def test_values_that_differ_in_case_are_two_rows_with_folders_that_differ_in_more(how, tmp_path):
+    (tmp_path / "tagged.py").write_text(TAGGED)
+    out = tmp_path / "out"
+    assert mind("--plugin", tmp_path / "tagged.py", *how, *QUICK, "--out", out) == 0
+    scores = [score for name, score in psnr(out).items() if "tag=" in name]
+    folders = {str(path.relative_to(out)).lower() for path in out.rglob("checkpoint")}
+    assert len(set(scores)) == len(folders) == 2
+
+
+def zero_after(path, kept):
+    content = path.read_bytes()
+    path.write_bytes(content[:kept] + bytes(len(content) - kept))
+
+
+def test_latents_that_are_damaged_at_their_full_length_are_made_again(tmp_path, capsys):
+    words = ["--memory", "recent", *QUICK, "--cache", tmp_path / "cache", "--out"]
+    assert mind(*words, tmp_path / "a") == 0
+    damaged = list(tmp_path.glob("cache/latents/*.npy"))
+    for path in damaged:
+        zero_after(path, 4096)
+    assert mind(*words, tmp_path / "b") == 0 and psnr(tmp_path / "b") == psnr(tmp_path / "a")
+    said = capsys.readouterr().err
+    assert damaged and all(f"{path} is damaged" in said for path in damaged)
+
+
+def test_a_saved_generation_that_is_damaged_at_its_full_length_is_made_again(probe, tmp_path, capsys):
+    assert mind("--plugin", "probe", "--memory", "probe", *QUICK, "--out", tmp_path / "run") == 0
+    Image.new("RGB", (64, 48), "red").save(tmp_path / "start.png")
+    words = ["generate", "--plugin", "probe", "--checkpoint", tmp_path / "run/rows/probe/seed-0/checkpoint"]
+    words += ["--image", tmp_path / "start.png", "--keys", "w*8", "--out"]
+    assert mind(*words, tmp_path / "alone.mp4") == 0
+
+    reads = iter(range(99))
+    probe.in_rollouts.append(lambda: next(reads) == 2 and signal.raise_signal(signal.SIGINT))
+    assert mind(*words, tmp_path / "stopped.mp4") == 130
+    (saved,) = tmp_path.glob(".stopped-*.safetensors")
+    zero_after(saved, 4096)
+    assert mind(*words, tmp_path / "stopped.mp4") == 0 and f"{saved} is damaged" in capsys.readouterr().err
+    assert (tmp_path / "stopped.mp4").read_bytes() == (tmp_path / "alone.mp4").read_bytes()
+
+
+def test_a_row_that_starts_anew_is_a_new_run_of_its_tracker_and_a_resumed_one_is_not(plugin, tmp_path, monkeypatch):
+    from benchmarks.experiment import row_training
+
+    ids, tracking = [], row_training.tracking
+    monkeypatch.setattr(row_training, "tracking", lambda _, *rest: ids.append(rest[-1]) or tracking((), *rest))
+    words = ["--memory", "scaled", *QUICK, "--log", "wandb", "--out", tmp_path / "out"]
+    assert [mind(*plugin(MEMORY, scale), *words) for scale in ("1 / 0", "1 / 0", 1)] == [1, 1, 0]
+    assert ids[0] == ids[1] != ids[2]

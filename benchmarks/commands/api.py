@@ -14,11 +14,12 @@ from memops.errors import suggest
 from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import Clip
 from ..evaluation.controls import CONTROLS
+from ..evaluation.makers.function import Predictor
 from ..experiment import runner
 from ..planning import splits
 from ..planning.plan import make_plan, resolved
 from ..planning.request import Request, setting_key
-from ..planning.rows import PlannedRow, Predictor
+from ..planning.rows import PlannedRow
 from ..report import merge
 from ..report.results import Results
 from . import generate as generating

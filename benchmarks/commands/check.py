@@ -34,7 +34,7 @@ def _check(plan: Plan) -> None:
     faults = Faults(registry().faults)
     _draw_paths(plan)
     with faults.caught():
-        workspace.check_unchanged(plan.out, plan.identity, plan.spec.class_defaults())
+        workspace.check_unchanged(plan.out, plan.identity)
     with faults.caught(), TemporaryDirectory() as scratch:
         cache = plan.cache if plan.cache.exists() else Path(scratch)
         offline = attrs.evolve(plan.spec, score=attrs.evolve(plan.spec.score, download=False))

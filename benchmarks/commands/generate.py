@@ -19,9 +19,9 @@ from ..planning import rows
 from ..planning.plan import resolved
 from ..planning.request import Request
 from ..planning.spec import Spec
-from ..provenance.digests import weights_digest
 from ..provenance.fingerprints import fingerprint
 from ..provenance.parts import describe
+from ..provenance.weights import weights_digest
 from ..report import charts
 from ..support.messages import log
 from ..support.progress import bar

@@ -1,47 +1,37 @@
 """Recall for several memories, as results."""
 
-import functools
 from pathlib import Path
-from typing import Any
 
 import attrs
 import torch
 
-from memops import MemopsError, MemoryOperator, list_operators
+from memops import MemopsError, list_operators
 from memops.errors import one_line
 from memops.registry import create
-from memops.storage import load_strictly
 
 from ..datasets.base import MEMORY_TEST, VALIDATION, Dataset
 from ..datasets.clip import Clip
 from ..evaluation.metrics.base import Column
-from ..evaluation.recall import Exam, NoSources
+from ..evaluation.recall import Exam, NoSources, memory_factory
+from ..evaluation.score_cache import Measurements
 from ..evaluation.scores import ClipScores
 from ..experiment import protocol
+from ..experiment.row_provenance import data_part, with_weights
 from ..planning import rows, splits, workspace
 from ..planning.plan import load_plugins
-from ..planning.presets import ABLATIONS, overlaid
-from ..planning.request import Request, as_tree
-from ..planning.resolver import RECALL, open_dataset, resolve, warn_of_unused_defaults
+from ..planning.presets import ABLATIONS, RECALL, RECALL_SIZES, overlaid
+from ..planning.request import Request
+from ..planning.resolver import dataset_defaults, open_dataset, resolve, split_named_memories, warn_of_unused_defaults
 from ..planning.rows import PlannedRow
 from ..planning.spec import Spec
 from ..provenance import parts
+from ..provenance.fingerprints import fingerprint
 from ..report import publish, results, summary
 from ..report.results import Absence, Results
 from ..support.progress import track
 
 DEFAULT_DATA = "walls"
 _PRESET = "paper"
-"""It gives the chunk, the budget and each memory's own settings."""
-_DEFAULTS = {
-    "world.context": 1088,
-    "world.future": 200,
-    "world.test_clips": 8,
-    "model.size": [48, 64],
-    "model.pace": 0.2,
-    "codec.name": "thumbnail",
-}
-"""A data set changes these, and its own settings, in `defaults["recall"]`."""
 _IN_USE = ("world.", "data.", "memory.", "model.size", "model.chunk", "model.memory_frames", "model.pace")
 _COLUMNS = {
     "recall": Column(
@@ -66,48 +56,59 @@ _NOTHING_NEEDED = "its future shows nothing that was seen before the last chunk 
 def _resolved(request: Request) -> tuple[Spec, Dataset]:
     load_plugins(request)
     asked = request.changes()
-    for key in (f"{section}.{name}" for section, values in asked.items() for name in values):
+    general, _ = split_named_memories(asked)
+    for key in (f"{section}.{name}" for section, values in general.items() for name in values):
         if not key.startswith(_IN_USE):
             raise MemopsError(f"recall has no use for '{key}'. It takes {', '.join(_IN_USE).replace('.,', '.*,')}.")
     data = request.data or asked.get("data", {}).get("name") or DEFAULT_DATA
-    own = open_dataset(data, asked, request.perspective)[1].defaults.get(RECALL, {})
-    defaults = as_tree((_DEFAULTS | dict(own)).items())
-    changes = overlaid(defaults, asked)
-    changes.get("data", {}).pop("name", None)
-    opened = open_dataset(data, changes, request.perspective)
-    return resolve(_PRESET, changes, data=opened, perspective=request.perspective), opened[1]
-
-
-def _built(row: PlannedRow, **sizes: Any) -> MemoryOperator:
-    assert row.memory is not None
-    memory = create("operator", row.memory.name, row.memory.config, **sizes)
-    if row.weights is not None:
-        load_strictly(memory, row.weights, row.name)
-    return memory
+    _, dataset = open_dataset(data, asked, request.perspective)
+    defaults = overlaid(RECALL_SIZES, dataset_defaults(dataset, RECALL))
+    opened = open_dataset(data, overlaid(defaults, asked), request.perspective)
+    return resolve(_PRESET, asked, data=opened, perspective=request.perspective, over_preset=defaults), opened[1]
 
 
 def _examine(
-    planned: list[PlannedRow], clips: list[Clip], spec: Spec
+    planned: list[PlannedRow], clips: list[Clip], spec: Spec, cache: Path, method: str
 ) -> tuple[dict[PlannedRow, list[ClipScores]], dict[PlannedRow, Exception]]:
-    """The scores of each row that has them all, and what stopped each other row."""
+    """Return the scores of each row that has them all, and what stopped each other row.
+
+    Each score is kept in the `cache`, under the digest of the `method` and of its memory.
+    """
     model = spec.model
     codec = create("codec", model.codec.name, model.codec.config, size=model.size)
+    keys = {row: (_provenance(row)["memory"].key, row.seed) for row in planned}
     scores: dict[PlannedRow, list[ClipScores]] = {row: [] for row in planned}
     errors: dict[PlannedRow, Exception] = {}
     for clip in track(clips, "recall"):
-        exam = Exam(clip, codec, chunk=model.chunk, memory_frames=model.memory_frames, pace=model.pace)
-        for row in list(scores):
+        known = Measurements(cache / "recall", clip.digest, method)
+        if missing := [row for row in scores if keys[row] not in known]:
+            exam = Exam(clip, codec, chunk=model.chunk, memory_frames=model.memory_frames, pace=model.pace)
+        for row in missing:
+            assert row.memory is not None
             try:
-                found = exam.recall(functools.partial(_built, row), row.seed)
+                found = exam.recall(memory_factory(row.memory, row.weights), row.seed)
+                known[keys[row]] = {"recall": found.share, "frames_kept": found.frames}
             except Exception as error:  # one memory's fault must not cost the others their scores
                 errors[row] = error
                 del scores[row]
-                continue
-            entry = ClipScores(name=clip.name, frames=len(clip) - clip.mark, task=clip.task)
-            entry.metrics = {"recall": found.share, "frames_kept": found.frames}
-            entry.missing = {"recall": _NOTHING_NEEDED} if found.share is None else {}
+            known.save()
+        for row in scores:
+            entry = ClipScores(name=clip.name, frames=len(clip) - clip.mark, task=clip.task, metrics=known[keys[row]])
+            entry.missing = {"recall": _NOTHING_NEEDED} if entry.metrics["recall"] is None else {}
             scores[row].append(entry)
     return scores, errors
+
+
+def _provenance(row: PlannedRow) -> parts.Provenance:
+    assert row.memory is not None
+    return {"memory": with_weights(parts.describe("operator", row.memory), row.weights)}
+
+
+def _method(spec: Spec, dataset: Dataset) -> str:
+    """Return the digest of all that a score rests on, but for its memory and its clip."""
+    sizes = {key: getattr(spec.model, key) for key in ("size", "chunk", "memory_frames", "pace")}
+    exam = parts.describe_code("recall", Exam, config=sizes)
+    return fingerprint(exam.key, parts.describe("codec", spec.model.codec).key, data_part(spec.dataset, dataset).source)
 
 
 def _entries(row: PlannedRow, clips: list[ClipScores], perspective: str) -> list[results.Row]:
@@ -115,7 +116,7 @@ def _entries(row: PlannedRow, clips: list[ClipScores], perspective: str) -> list
     assert row.memory is not None
     entry = results.Row(name=row.name, perspective=perspective, seed=row.seed, kind="memory", memory=row.memory)
     entry.uses_depth = row.needs_depth
-    entry.provenance = {"memory": parts.describe("operator", row.memory)}
+    entry.provenance = _provenance(row)
     return [
         summary.with_scores(attrs.evolve(entry, task=task), {MEMORY_TEST: [c for c in clips if c.task == task]})
         for task in dict.fromkeys(clip.task for clip in clips)
@@ -130,12 +131,12 @@ def _keep_earlier_rows(new: Results, out: Path, planned: list[PlannedRow]) -> No
     replaced = {(row.name, row.seed) for row in planned}
     stale = {}
     for row in (row for row in earlier.rows if (row.name, row.seed) not in replaced):
-        then = row.provenance or {}
+        then = {role: parts.completed(part) for role, part in (row.provenance or {}).items()}
         changed = parts.changes(then, {role: parts.as_it_is_now(part) for role, part in then.items()})
         if earlier.protocol.get("sources") != new.protocol["sources"]:
-            changed.append("the code that measures recall changed")
+            changed.code.append("measurement")
         if changed:
-            stale[row.name] = Absence(row.name, f"{'; '.join(changed)}. Ask for it again.")
+            stale[row.name] = Absence(row.name, f"{changed}. Ask for it again.")
         else:
             new.rows.append(row)
     new.stale = list(stale.values()) or None
@@ -156,7 +157,7 @@ def recall(request: Request) -> Results:
     spec, dataset = _resolved(request)
     asked = request.memory or [*list_operators(), *ABLATIONS["pruning"]]
     planned, lost = rows.plan(asked, request.seed, spec, trained=None)
-    warn_of_unused_defaults(spec)
+    warn_of_unused_defaults(dataset, RECALL)
     if not planned and not lost:
         raise MemopsError("recall has no controls. Name a memory.")
     clips = splits.read_split(dataset, VALIDATION if spec.world.validation else MEMORY_TEST, spec)
@@ -168,9 +169,10 @@ def recall(request: Request) -> Results:
     shared = {"recall": sizes, "data_hashes": {spec.perspective: tested.hashes()}}
     with workspace.locked(request.out):
         workspace.claim(request.out, {"command": "recall", **shared})
-        scores, errors = _examine(planned, clips, spec)
+        method = _method(spec, dataset)
+        scores, errors = _examine(planned, clips, spec, request.out / "cache", method)
         entries = [entry for row, own in scores.items() for entry in _entries(row, own, spec.perspective)]
-        described = {"data": tested.label, **shared, "sources": {"recall": parts.describe_code("", Exam).source}}
+        described = {"data": tested.label, **shared, "sources": {"recall": method}}
         found = protocol.new_results(spec, described, entries, torch.device("cpu"))
         found.columns, found.notes = _COLUMNS, [_sizes_note(clips, spec)]
         found.failures = [Absence(name, "its plugin failed to load") for name in lost]

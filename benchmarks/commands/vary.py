@@ -64,7 +64,7 @@ def plans(request: Request) -> tuple[str, Path, list[Plan]]:
     for value, folder in zip(values, folders):
         with faults.caught():
             one = attrs.evolve(_with_value(request, key, value), out=folder, cache=request.cache or out / "cache")
-            found.append(attrs.evolve(make_plan(one), relatives=folders))
+            found.append(make_plan(one, relatives=folders))
     faults.check()
     return key, out, found
 

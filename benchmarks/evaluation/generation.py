@@ -16,20 +16,7 @@ from memops.storage import read_tensors, write_tensors
 from ..datasets import video
 from ..datasets.clip import Clip, latent_count
 from ..support.damaged_files import read_or_discard
-
-
-@attrs.frozen
-class ChunkNote:
-    """A chunk's number of memory tokens, the latents that it drew on, and its seconds in all and in the backbone.
-
-    The seconds are its share of a `batch` of that many clips.
-    """
-
-    tokens: int
-    kept: list[int]
-    seconds: float
-    backbone: float
-    batch: int = 1
+from .videos import ChunkNote
 
 
 @attrs.define

@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
 from memops import Codec, Frames, MemopsError, MemoryOperator, PatchEmbed, seeds
+from memops.config import Choice
+from memops.registry import create
 from memops.scale import Ruler
+from memops.storage import load_strictly
 
 from ..datasets import visibility
 from ..datasets.clip import Clip
@@ -20,6 +24,16 @@ _PROBES = slice(1, None, 3)
 
 MemoryFactory = Callable[..., MemoryOperator]
 """Takes the keywords `width`, `latent_shape` and `budget`."""
+
+
+def memory_factory(choice: Choice, weights: dict[str, Tensor] | None) -> MemoryFactory:
+    def build(**sizes: Any) -> MemoryOperator:
+        memory = create("operator", choice.name, choice.config, **sizes)
+        if weights is not None:
+            load_strictly(memory, weights, choice.name)
+        return memory
+
+    return build
 
 
 class NoSources(MemopsError):

@@ -101,9 +101,7 @@ class Scorer:
                 reasons[part.name] = one_line(error)
         for name, reason in reasons.items():
             if downloads_later and name in self._not_downloaded:
-                log.info(
-                    f"note: {name} is not checked, since its weights are not on this machine. A run downloads them."
-                )
+                log.info(f"note: {name} is not checked: its weights are not on this machine. A run downloads them.")
             else:
                 log.info(f"note: {name} will be null. {reason}")
 

@@ -18,7 +18,7 @@ from memops.registry import create
 
 from ..datasets.clip import Clip, latent_count
 from ..importing import agreement
-from ..planning import teacher_choice
+from ..planning.rows import PlannedRow
 from ..support.faults import Faults
 from ..support.messages import log
 from ..support.progress import bar
@@ -56,14 +56,24 @@ def _free(path: Path) -> int:
 
 
 def _feature_arrays(experiment: Experiment, teacher: Teacher | None) -> list[Array]:
-    part = experiment.lineage.teacher
-    if teacher is None or part is None:
+    if teacher is None:
         return []
-    return [experiment.cache.feature_array(clip, teacher, part) for clip in experiment.train_clips]
+    return [experiment.inputs.cache.feature_array(clip, teacher) for clip in experiment.train_clips]
+
+
+@torch.no_grad()
+def _try_out(teacher: Teacher, clip: Clip) -> None:
+    """Load its weights, and show it one frame."""
+    depths = clip.footage.depth()
+    if teacher.needs_depth and depths is None:
+        raise MemopsError(f"the teacher {type(teacher).__name__} needs true depth. For footage, use dinov2 or colour.")
+    pixels = next(clip.pixels(teacher.size, 0, 1)).permute(2, 0, 1)[None, None] / 255
+    depth = None if depths is None else next(depths)[None, None].clone()
+    teacher.cpu()(pixels, clip.cameras.take([0]), depth)
 
 
 def _disk(experiment: Experiment, model: WorldModel | None, teacher: Teacher | None) -> None:
-    plan, spec, cache = experiment.plan, experiment.spec, experiment.cache
+    plan, spec, cache = experiment.plan, experiment.spec, experiment.inputs.cache
     tests = [clip for clips in plan.splits.tests.values() for clip in clips]
     arrays = [cache.latent_array(clip, len(clip)) for clip in experiment.train_clips]
     arrays += [cache.latent_array(clip, clip.mark) for clip in tests]
@@ -76,9 +86,7 @@ def _disk(experiment: Experiment, model: WorldModel | None, teacher: Teacher | N
     written = unfinished * (weights + videos)
     if unfinished:
         written += _SNAPSHOT_COPIES * weights + _CONTROL_VIDEOS * videos
-    log.info(
-        f"disk: about {cached / 1e9:.2f} GB more for caches, and {written / 1e9:.2f} GB for checkpoints and videos"
-    )
+    log.info(f"disk: about {cached / 1e9:.2f} GB more for caches, and {written / 1e9:.2f} GB for weights and videos")
     together = plan.cache.is_relative_to(plan.out)
     needs = {plan.out: written + cached} if together else {plan.out: written, plan.cache: cached}
     for folder, need in needs.items():
@@ -102,9 +110,7 @@ def _training_clips(experiment: Experiment) -> None:
     if short := len(clips) - len(experiment.train_clips):
         log.warning(f"{short} training clips are left out, being no longer than a chunk of {spec.model.chunk}")
     if spec.monitor.clips and not experiment.splits.monitored:
-        log.info(
-            "note: there are no spare validation clips, so training shows only its losses. Set data.hold_out for some."
-        )
+        log.info("note: with no spare validation clips, training shows only its losses. Set data.hold_out for some.")
 
 
 def _weights(experiment: Experiment, model: WorldModel, teacher: Teacher | None) -> None:
@@ -114,10 +120,10 @@ def _weights(experiment: Experiment, model: WorldModel, teacher: Teacher | None)
         if experiment.codec_is_ready:
             next(iter(codec.encode([torch.zeros(*codec.size, 3, dtype=torch.uint8)])))
     with faults.caught():
-        experiment.texts(experiment.splits.clips, model.backbone.to(experiment.cluster.device))
+        experiment.inputs.cache.texts(experiment.splits.clips, model.backbone.to(experiment.cluster.device))
     with faults.caught(), _only_bad_input():
         if teacher is not None and any(array.missing_bytes for array in _feature_arrays(experiment, teacher)):
-            teacher_choice.try_out(teacher, experiment.train_clips[0])
+            _try_out(teacher, experiment.train_clips[0])
     faults.check()
 
 
@@ -129,7 +135,7 @@ def _memories(experiment: Experiment, model: WorldModel) -> None:
             continue
         with _only_bad_input():
             if row.weights is not None or (checkpoint and checkpoint.config.memory != row.memory):
-                experiment.model_to_train(row)
+                experiment.row_model(row).initial(experiment.codec)
             else:
                 create("operator", row.memory.name, row.memory.config, **sizes)
 
@@ -196,10 +202,11 @@ def check(experiment: Experiment, every_clip: bool = False, download: bool = Tru
     with faults.caught(), _only_bad_input():
         choice = experiment.plan.teacher
         if choice and (download or not _needs_download(choice.config.get("model"))):
-            teacher = experiment.build_teacher()
+            teacher = experiment.inputs.build_teacher()
     with faults.caught(), isolated():
         if download or not _needs_download(experiment.spec.model.base):
-            model = experiment.starting_model(checkpoint.config.memory if checkpoint else _PLAIN_MEMORY)
+            plain = PlannedRow("", checkpoint.config.memory if checkpoint else _PLAIN_MEMORY)
+            model = experiment.row_model(plain).initial(experiment.codec)
             _weights(experiment, model, teacher)
     with faults.caught():
         if model:

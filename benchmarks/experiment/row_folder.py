@@ -1,5 +1,6 @@
-"""A row's folder: what its work rests on, and what becomes of it when that changes."""
+"""The files in a row's folder."""
 
+import uuid
 from itertools import count
 from pathlib import Path
 
@@ -8,14 +9,12 @@ import attrs
 from memops.config import structure, unstructure
 from memops.storage import read_json, write_json
 
-from ..provenance.digests import weights_digest
-from ..provenance.parts import Provenance, changes
+from ..provenance.parts import Provenance
+from ..provenance.weights import sampled_digest, weights_digest
 from ..report import results
 from ..support.damaged_files import read_or_discard
-from ..support.messages import log
 from ..training.loop import Record
 
-ACCEPT_HINT = "If that is harmless, add --accept-changes."
 _SIGNS_OF_WORK = ("spec.json", "row.json", "checkpoint", "notes")
 
 
@@ -66,42 +65,30 @@ class RowFolder:
     def is_trained(self) -> bool:
         return self.record() is not None and (self.checkpoint / "config.json").exists()
 
-    def why_stale(self, now: Provenance, accept_changes: bool) -> str | None:
-        """Why the work here cannot stand for a row of this provenance, as sentences. None if it can."""
-        recorded = self.provenance()
-        if recorded is None and not any((self.path / name).exists() for name in _SIGNS_OF_WORK):
-            return None
-        reasons = [] if recorded is None else changes(recorded, now, ignore_source=True)
+    @property
+    def has_work(self) -> bool:
+        return any((self.path / name).exists() for name in _SIGNS_OF_WORK)
+
+    @property
+    def has_replaced_checkpoint(self) -> bool:
         record = self.record()
-        if record and record.weights and record.weights != weights_digest(self.checkpoint):
-            reasons.append("its checkpoint is not the one that it trained")
-        if reasons:
-            return f"{'; '.join(reasons)}."
-        if accept_changes:
-            return None
-        reasons = ["it has no record of the code that made it"] if recorded is None else changes(recorded, now)
-        return f"{reasons[0]}. {ACCEPT_HINT}" if reasons else None
+        if record is None or record.weights is None:
+            return False
+        return all(digest(self.checkpoint) != record.weights for digest in (weights_digest, sampled_digest))
+
+    def tracker_id(self) -> str:
+        """Return the id under which a tracker resumes this training. Work that starts anew gets another."""
+        path = self.path / "tracker.json"
+        if read_or_discard(path, read_json) is None:
+            write_json(path, {"id": uuid.uuid4().hex})
+        return read_json(path)["id"]
 
     def earlier_versions(self) -> list["RowFolder"]:
         """The work that was set aside, newest first."""
         folders = self.path.parent.glob(f"old-*-{self.path.name}")
         return [RowFolder(path) for path in sorted(folders, key=lambda path: (len(path.name), path.name), reverse=True)]
 
-    def _set_aside(self) -> Path:
+    def set_aside(self) -> Path:
+        """Rename the folder, which is never deleted, and return its new path."""
         names = (self.path.with_name(f"old-{number}-{self.path.name}") for number in count(1))
         return self.path.rename(next(name for name in names if not name.exists()))
-
-    def claim(self, label: str, now: Provenance, accept_changes: bool) -> None:
-        """Stale work is set aside, and never deleted. Such work comes back if it has become right again."""
-        if reason := self.why_stale(now, accept_changes):
-            aside = self._set_aside()
-            log.info(f"{label}: starting anew, since {reason} The earlier work is in {aside}.")
-        if not self.result_file.exists():
-            finished = (folder for folder in self.earlier_versions() if folder.result_file.exists())
-            if earlier := next((folder for folder in finished if not folder.why_stale(now, accept_changes)), None):
-                if self.path.exists():
-                    self._set_aside()
-                earlier.path.rename(self.path)
-                log.info(f"{label}: taking back the work in {earlier.path}")
-        if self.provenance() != now:
-            self.save_provenance(now)

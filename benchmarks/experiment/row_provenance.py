@@ -1,111 +1,143 @@
-"""Which parts each row of a run rests on."""
+"""Which parts each row of a run rests on, as they are today."""
 
 import functools
 import uuid
 
 import attrs
+from torch import Tensor
 
-from memops import Codec, Rollout, WorldModel
-from memops.config import Choice
-from memops.learner import Learner
+from memops import Codec, migrations
+from memops.config import Choice, unstructure
+from memops.flow import Sampler
+from memops.model import ModelConfig
 
 from ..datasets.base import TRAIN
-from ..evaluation import generation
-from ..evaluation.controls import CONTROLS
+from ..evaluation.makers.control import ControlVideos
+from ..evaluation.makers.memory import MemoryVideos
 from ..planning.plan import Plan
 from ..planning.resolver import FOLDER
 from ..planning.rows import PlannedRow
-from ..provenance.digests import Code, weights_digest
+from ..planning.spec import MODEL_KEYS
+from ..provenance import parts
+from ..provenance.digests import Code
 from ..provenance.fingerprints import fingerprint
-from ..provenance.parts import Part, Provenance, as_it_is_now, describe, describe_code
-from ..training import loop
-from ..training.cache import Cache
+from ..provenance.parts import Part, Provenance, WeightsDigest, describe_code
+from ..provenance.weights import weights_digest
+from ..training import stage
+from ..training.config import TrainConfig
+from ..training.inputs import Inputs
 
-GENERATION = "generation"
-"""The one role that training does not rest on."""
+TRAINING, GENERATION = "training", "generation"
 _SAMPLING_ONLY = ("steps", "guidance")
+_CACHED = ("codec", "backbone", "teacher", "estimator")
+"""The kinds of component whose outputs are cached. The code that calls them counts as part of theirs."""
 
 
 def data_part(choice: Choice, dataset: object) -> Part:
     if choice.name == FOLDER:
         return describe_code(FOLDER, type(dataset).clips)  # type: ignore[attr-defined]
-    return describe("dataset", choice)
+    return parts.describe("dataset", choice)
 
 
-class Lineage:
+def with_weights(part: Part, held: dict[str, Tensor] | None) -> Part:
+    """Count in a component's digest the weights that it `held` when the run began."""
+    return attrs.evolve(part, weights=fingerprint(part.weights, Code(held).digest)) if held else part
+
+
+def completed(recorded: Provenance) -> Provenance:
+    """Give a recorded provenance the settings that have been added since."""
+    found = {role: parts.completed(part) for role, part in recorded.items()}
+    if TRAINING in found:
+        of_model = {key: value for key, value in migrations.earlier_values(ModelConfig).items() if key in MODEL_KEYS}
+        settings = of_model | migrations.completed(found[TRAINING].config, TrainConfig)
+        found[TRAINING] = attrs.evolve(found[TRAINING], config=settings)
+    if "control" in found:
+        settings = {"pace": migrations.earlier_values(ModelConfig)["pace"]} | found["control"].config
+        found["control"] = attrs.evolve(found["control"], config=settings)
+    for role in found.keys() & {TRAINING, GENERATION}:
+        if sampler := found[role].config.get("sampler"):
+            settings = found[role].config | {"sampler": migrations.completed(sampler, Sampler)}
+            found[role] = attrs.evolve(found[role], config=settings)
+    return found
+
+
+class RowParts:
     """Each part is described once, when the run starts, so that a file saved meanwhile changes nothing."""
 
-    def __init__(self, plan: Plan, codec: Codec) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, codec: Codec, digest: WeightsDigest = weights_digest) -> None:
+        self._plan, self._digest = plan, digest
         spec, settings = plan.spec, plan.spec.shared()
         model, hashes = spec.model, plan.splits.hashes()
-        sampler = settings["model"]["sampler"]
+        sampler = unstructure(model.sampler)
         training = {
             **settings["train"],
-            **{key: settings["model"][key] for key in ("size", "chunk", "memory_frames", "pace")},
+            **{key: settings["model"][key] for key in MODEL_KEYS if key != "base"},  # the base counts by its weights
             "sampler": {key: value for key, value in sampler.items() if key not in _SAMPLING_ONLY},
             "clips": hashes.get(TRAIN),
         }
-        generating = {"sampler": sampler, "horizon": spec.score.horizon, "clips": hashes}
+        self._generating = {"sampler": sampler, "horizon": spec.score.horizon, "clips": hashes}
         data = data_part(spec.dataset, plan.dataset)
         self.shared: Provenance = {
             "data set": attrs.evolve(data, name="clips", config={}, kind=None),  # the hashes stand for its settings
-            "codec": self._codec(codec, fitted_on=(hashes.get(TRAIN), data.source)),
-            "backbone": describe("backbone", model.backbone, model.base),
-            "training": describe_code("training", loop.train, Learner, Cache, WorldModel, config=training),
-            GENERATION: describe_code(GENERATION, generation.generate, Rollout, config=generating),
+            "codec": self._codec(codec),
+            "backbone": self._describe("backbone", model.backbone, model.base),
+            TRAINING: describe_code(TRAINING, stage.train, config=training),
+            GENERATION: describe_code(GENERATION, MemoryVideos, config=self._generating),
         }
         if plan.checkpoint:
-            self.shared["checkpoint"] = Part("checkpoint", weights=weights_digest(plan.checkpoint.folder))
-        self.teacher = None if plan.teacher is None else describe("teacher", plan.teacher)
-        self._controls = describe_code("controls", *(control.predict for control in CONTROLS.values()))
+            self.shared["checkpoint"] = Part("checkpoint", weights=digest(plan.checkpoint.folder))
+        self.teacher = None if plan.teacher is None else self._describe("teacher", plan.teacher)
+        self._of_controls = {
+            "control": describe_code("control", ControlVideos, config={"pace": model.pace}),
+            GENERATION: describe_code(GENERATION, ControlVideos, config=self._generating),
+        }
         self._own = {(row.name, row.seed): self._own_parts(row) for row in plan.rows}
 
-    def _codec(self, codec: Codec, fitted_on: object) -> Part:
-        model = self._plan.spec.model
-        part = describe("codec", model.codec, model.base)
-        if codec.needs_fitting and self._plan.checkpoint is None:
-            return attrs.evolve(part, weights=fingerprint(part.weights, fitted_on))
-        held = codec.stored()
-        return attrs.evolve(part, weights=fingerprint(part.weights, Code(held).digest)) if held else part
+    def _describe(self, kind: str, choice: Choice, weights: str | None = None) -> Part:
+        return parts.describe(kind, choice, weights, run_by=[Inputs] if kind in _CACHED else [], digest=self._digest)
 
-    @functools.cached_property
-    def true_depth(self) -> bool:
-        return self._plan.spec.data.true_depth and self._plan.splits.has_depth
+    def _codec(self, codec: Codec) -> Part:
+        model = self._plan.spec.model
+        part = self._describe("codec", model.codec, model.base)
+        return with_weights(part, None if self._plan.fits_codec else codec.stored())
 
     @functools.cached_property
     def depth(self) -> Part:
         """Where the depth of a memory that needs some comes from."""
-        if self.true_depth:
-            return describe_code("true depth", Cache)
-        part = describe("estimator", self._plan.spec.depth_estimator)
-        return attrs.evolve(part, source=fingerprint(part.source, Code(Cache).digest))
+        if self._plan.has_true_depth:
+            return describe_code("true depth", Inputs)
+        return self._describe("estimator", self._plan.spec.depth_estimator)
 
     def _own_parts(self, row: PlannedRow) -> Provenance:
         if row.memory is None:  # nothing can tell whether a function still does what it did, so it always runs
             return {"predictor": Part(row.name, weights=uuid.uuid4().hex)}
-        memory = describe("operator", row.memory)
-        if row.weights is not None:
-            memory = attrs.evolve(memory, weights=fingerprint(memory.weights, Code(row.weights).digest))
-        parts = {"memory": memory}
+        own = {"memory": with_weights(self._describe("operator", row.memory), row.weights)}
         if self._plan.spec.train.steps:
-            parts |= {f"objective {choice.name}": describe("objective", choice) for choice in row.objectives}
-        if row.teacher and self.teacher:
-            parts["teacher"] = self.teacher
+            own |= {f"objective {choice.name}": self._describe("objective", choice) for choice in row.objectives}
+        if row.teacher:
+            own["teacher"] = self._describe("teacher", row.teacher)
         if row.needs_depth:
-            parts["depth"] = self.depth
-        return parts
+            own["depth"] = self.depth
+        return own
 
     def of(self, row: PlannedRow) -> Provenance:
-        if row.predictor is not None:
-            return self._own[row.name, row.seed] | {"data set": self.shared["data set"]}
-        if row.memory is None:
-            control = attrs.evolve(self._controls, name=row.name)
-            return {"control": control} | {role: self.shared[role] for role in ("data set", "codec", GENERATION)}
+        if row.kind == "control":
+            control = attrs.evolve(self._of_controls["control"], name=row.name)
+            return (
+                self._of_controls | {"control": control} | {role: self.shared[role] for role in ("data set", "codec")}
+            )
         own = self._own.get((row.name, row.seed)) or self._own_parts(row)
-        return own | self.shared
+        return own | (self.shared if row.memory else {"data set": self.shared["data set"]})
 
     def today(self, recorded: Provenance) -> Provenance:
-        """The provenance that a row which was not asked for would have, were it made now."""
-        now = {role: self.shared.get(role) or as_it_is_now(part) for role, part in recorded.items()}
-        return now | ({"depth": self.depth} if "depth" in recorded else {})
+        """Return the provenance that a row which was not asked for would have, were it made now."""
+        known = self.shared | ({"depth": self.depth} if "depth" in recorded else {})
+        if "control" in recorded:
+            known |= self.of(PlannedRow(recorded["control"].name))
+        accept_changes = self._plan.request.accept_changes
+        now = {}
+        for role, part in recorded.items():
+            options = {"run_by": [Inputs] if part.kind in _CACHED else [], "digest": self._digest}
+            current = known.get(role) or parts.as_it_is_now(part, accept_changes, **options)
+            now[role] = attrs.evolve(current, seed=part.seed)
+        return now

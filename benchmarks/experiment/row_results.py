@@ -1,4 +1,4 @@
-"""A row's way from videos to its entry in the results."""
+"""Score a row's videos, and make its entry in the results."""
 
 from statistics import median
 
@@ -11,11 +11,12 @@ from ..datasets.clip import Clip, Footage, first_frames
 from ..evaluation import generation
 from ..evaluation.controls import CONTROLS
 from ..evaluation.scores import ClipScores
+from ..evaluation.videos import Notes, Videos
 from ..planning.rows import PlannedRow
 from ..report import results, summary, views
+from ..report.consistency import pictures
 from ..training.loop import Record
 from .row_folder import RowFolder
-from .row_rollouts import Notes, Videos
 from .run_state import Experiment
 
 
@@ -43,9 +44,9 @@ def _cost(notes: list[Notes], train_seconds: float) -> results.Cost:
 def describe(experiment: Experiment, row: PlannedRow) -> results.Row:
     """All but the scores."""
     entry = results.Row(name=row.label, perspective=experiment.splits.perspective, seed=row.seed, kind="control")
-    entry.provenance = experiment.lineage.of(row)
+    entry.provenance = experiment.provenance(row)
     entry.folder = row.folder(experiment.out).relative_to(experiment.out).as_posix()
-    entry.uses_depth = row.needs_depth and experiment.lineage.true_depth
+    entry.uses_depth = row.needs_depth and experiment.plan.has_true_depth
     if row.predictor is not None:
         return attrs.evolve(entry, kind="prediction")
     if row.memory is None:
@@ -101,6 +102,7 @@ def with_scores(experiment: Experiment, entry: results.Row) -> results.Row:
                 )
             scores = score(experiment, test, clip, predicted)
             tests.setdefault(test, []).append(scores)
+            pictures.add_worst(experiment.out, scores, predicted, clip)
             if test == MEMORY_TEST and clip in shown:
                 scores.preview = views.Previews(experiment.out, experiment.scorer).of_prediction(predicted, clip)
                 if glimpse := _glimpse(experiment, (entry.kept or {}).get(clip.name, []), clip, predicted):

@@ -13,14 +13,14 @@ from memops.errors import one_line
 from memops.isolation import isolated
 from memops.storage import write_text
 
+from ..evaluation import stage
 from ..evaluation.controls import CONTROLS
 from ..planning.plan import Plan
 from ..planning.rows import PlannedRow
 from ..support.messages import log
 from ..support.progress import bar
-from . import row_results, row_training
+from . import row_results, row_training, staleness
 from .row_folder import RowFolder
-from .row_rollouts import Rollouts
 from .run_state import Experiment
 
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -43,32 +43,29 @@ def groups(plan: Plan) -> list[list[PlannedRow]]:
     for row in plan.rows:
         has_twin = plan.request.swapped and row.memory is not None
         trained.append([row, attrs.evolve(row, swapped=True)] if has_twin else [row])
-    return trained + [[PlannedRow(name)] for name in CONTROLS]
+    controls = [name for name, control in CONTROLS.items() if plan.dataset.has_truth or control.one_image]
+    return trained + [[PlannedRow(name)] for name in controls]
 
 
 def claim(experiment: Experiment, row: PlannedRow) -> None:
     """Make the row's folder one whose work it can go on with."""
-    accept_changes = experiment.plan.request.accept_changes
-    RowFolder(row.home(experiment.out)).claim(row.label, experiment.lineage.of(row), accept_changes)
+    staleness.claim(experiment, RowFolder(row.home(experiment.out)), row.label, experiment.provenance(row))
 
 
 def is_finished(experiment: Experiment, row: PlannedRow) -> bool:
-    accept_changes = experiment.plan.request.accept_changes
-    is_stale = RowFolder(row.home(experiment.out)).why_stale(experiment.lineage.of(row), accept_changes)
-    return RowFolder(row.folder(experiment.out)).result_file.exists() and not is_stale
+    if not RowFolder(row.folder(experiment.out)).result_file.exists():
+        return False
+    return not staleness.changes_since(experiment, RowFolder(row.home(experiment.out)), experiment.provenance(row))
 
 
 def _generate_and_score(experiment: Experiment, row: PlannedRow) -> None:
-    """This process's share of the clips."""
-    rollouts = Rollouts(experiment, row)
-    batches = experiment.cluster.share(rollouts.batches())
-    done, total = 0, sum(len(clips) for _, clips in batches)
-    with bar(f"{row.label}: generating and scoring", total) as report:
-        for test, clips in batches:
-            for clip, predicted in zip(clips, rollouts.make(test, clips)):
-                row_results.score(experiment, test, clip, predicted)
-                done += 1
-                report(done)
+    """Make and score this process's share of the videos."""
+    maker = experiment.video_maker(row)
+    batches = experiment.cluster.share(stage.batches(maker))
+    with bar(f"{row.label}: generating and scoring", sum(len(clips) for _, clips in batches)) as report:
+        for done, (test, clip, predicted) in enumerate(stage.generate(maker, batches), 1):
+            row_results.score(experiment, test, clip, predicted)
+            report(done)
 
 
 def _run_row(experiment: Experiment, row: PlannedRow) -> None:

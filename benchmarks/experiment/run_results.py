@@ -10,14 +10,14 @@ from memops.registry import registry
 
 from ..datasets.base import MEMORY_TEST
 from ..planning.presets import ABLATIONS
-from ..planning.resolver import choose, preset_of
+from ..planning.resolver import choose
 from ..planning.rows import PlannedRow, parse
-from ..provenance.parts import Provenance, describe
+from ..provenance.parts import Provenance
 from ..report import results
 from ..report.results import Absence, Results
 from ..report.summary import Truths
 from ..report.views import Previews
-from . import protocol, row_results
+from . import protocol, row_results, staleness
 from .row_folder import RowFolder
 from .run_state import Experiment
 
@@ -29,29 +29,27 @@ def _asked_for(experiment: Experiment, row: PlannedRow) -> results.Row | Absence
     entry = folder.result()
     if entry is None:
         return Absence(row.label, "it did not finish", row.seed)
-    if entry.provenance != experiment.lineage.of(row):  # another process loaded another version of a plugin
+    if entry.provenance != experiment.provenance(row):  # another process loaded another version of a plugin
         return Absence(row.label, "its code changed while it ran. Run the same command again.", row.seed)
     return entry
 
 
 def _unrecorded(experiment: Experiment, entry: results.Row) -> Provenance:
-    """Today's provenance of a row from a version that recorded none."""
-    parts = experiment.lineage.of(PlannedRow(entry.name, entry.memory, tuple(entry.objectives or ()), seed=entry.seed))
-    if entry.teacher:
-        teacher = choose(preset_of(experiment.spec), "teacher", entry.teacher, experiment.spec.teacher.config)
-        parts["teacher"] = describe("teacher", teacher)
-    return parts
+    """Return today's provenance of a row from a version that recorded none."""
+    spec = experiment.spec
+    teacher = choose(spec.components, "teacher", entry.teacher, spec.teacher.config) if entry.teacher else None
+    memory = entry.memory and choose(spec.components, "memory", entry.memory.name, entry.memory.config)
+    return experiment.provenance(PlannedRow(entry.name, memory, tuple(entry.objectives or ()), teacher, entry.seed))
 
 
 def _earlier(experiment: Experiment, entry: results.Row, home: RowFolder) -> results.Row | Absence:
     """A row that this run did not ask for: scored again from its videos, if it is still what it says."""
     try:
-        recorded = home.provenance()
+        recorded = experiment.lineage.recorded(home)
         now = _unrecorded(experiment, entry) if recorded is None else experiment.lineage.today(recorded)
-        if reason := home.why_stale(now, experiment.plan.request.accept_changes):
-            return Absence(entry.name, f"{reason} Ask for this row to make it anew.", entry.seed)
-        if now != recorded:
-            home.save_provenance(now)
+        if found := staleness.changes_since(experiment, home, now):
+            return Absence(entry.name, f"{staleness.in_words(found)} Ask for this row to make it anew.", entry.seed)
+        home.save_provenance(now)
         return row_results.with_scores(experiment, attrs.evolve(entry, provenance=now))
     except MemopsError as error:
         return Absence(entry.name, one_line(error), entry.seed)

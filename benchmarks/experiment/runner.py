@@ -16,6 +16,7 @@ from ..support.messages import log
 from ..training import stopping
 from ..training.processes import Cluster
 from . import preflight, row_runner, row_training, run_results
+from .row_folder import RowFolder
 from .run_state import Experiment
 from .workers import Workers
 
@@ -26,7 +27,8 @@ def _check_and_claim(experiment: Experiment, has_work: bool) -> None:
     if has_work:
         preflight.check(experiment)
     experiment.scorer.warn()
-    workspace.claim(plan.out, plan.identity, plan.spec.class_defaults())
+    workspace.claim(plan.out, plan.identity)
+    workspace.open_cache(plan.cache)
     if plan.teacher:
         teacher_choice.remember(plan.teacher, plan.out)
 
@@ -42,7 +44,8 @@ def _opened(plan: Plan) -> Iterator[tuple[Experiment, Workers]]:
         with cluster.together():
             if cluster.is_main:
                 held.enter_context(workspace.locked(plan.out))
-                workspace.check_unchanged(plan.out, plan.identity, plan.spec.class_defaults())
+                workspace.check_unchanged(plan.out, plan.identity)
+                experiment.lineage.equivalents.save(plan.out)
                 unfinished = [row for row in plan.rows if not row_runner.is_finished(experiment, row)]
                 has_work = any(row.memory for row in unfinished)
                 held.callback(workers.stop)
@@ -78,4 +81,4 @@ def train(plan: Plan) -> WorldModel:
             if experiment.cluster.is_main:
                 row_runner.claim(experiment, row)
         row_training.train(experiment, row)
-        return row_training.trained_model(experiment, row)
+        return row_training.trained_model(experiment, row, RowFolder(row.home(plan.out)))

@@ -71,8 +71,8 @@ class Monitor:
     def _order(self, model: WorldModel, clip: Clip) -> generation.Order:
         experiment = self.experiment
         count = min(len(clip) - clip.mark, experiment.spec.monitor.frames)
-        context = experiment.context(clip, self.row.needs_depth)
-        return generation.Order(clip, context, count, experiment.text(clip, model.backbone))
+        context = experiment.inputs.context(clip, self.row.needs_depth)
+        return generation.Order(clip, context, count, experiment.inputs.text(clip, model.backbone))
 
     def _rollouts(self, model: WorldModel) -> Iterator[tuple[Clip, Tensor, Tensor]]:
         """Each clip, with its generated and its true frames, both uint8 [T, H, W, 3]."""

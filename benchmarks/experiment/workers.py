@@ -110,8 +110,6 @@ class Workers:
         workers_style = "silent" if self._style == "bars" else "lines"
         self._folder = Path(self._scratch.enter_context(TemporaryDirectory()))
         request = attrs.evolve(plan.request, out=plan.out)
-        if plan.teacher and plan.teacher.name != plan.spec.teacher.name:  # `auto` is decided once
-            request = attrs.evolve(request, teacher=plan.teacher.name)
         with (self._folder / _ORDER).open("wb") as order:
             cloudpickle.dump(registry().loaded, order)
             cloudpickle.dump((request, plan.relatives, self._threads, workers_style), order)
@@ -194,7 +192,7 @@ def work(number: int, scratch: str) -> None:
         request, relatives, threads, style = cloudpickle.load(order)
         with row_runner.using_threads(threads):
             with progress.shown_as("silent"):
-                plan = attrs.evolve(make_plan(request), relatives=relatives)
+                plan = make_plan(request, relatives=relatives)
                 experiment = Experiment(plan, Cluster(plan.spec.run.device, worker=number))
                 _wait_until((folder / _ENCODE).exists)
                 (folder / f"ready {number}").touch()

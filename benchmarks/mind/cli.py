@@ -22,6 +22,7 @@ COMMANDS = {
     "list": "show every memory, data set, metric and other component",
     "import": "turn a video or a folder of images, with poses, into a clip",
     "export": "write the built-in world in MIND's layout",
+    "starter": "train a model that ships with the package again",
 }
 _DEFAULT = "run"
 _BAD_INPUT, _STOPPED = 2, 130

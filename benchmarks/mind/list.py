@@ -11,7 +11,7 @@ from memops.registry import registry
 
 from ..evaluation.controls import CONTROLS
 from ..planning.plan import load_plugins
-from ..planning.presets import preset_tree
+from ..planning.presets import PRESETS
 from ..planning.request import Request
 from ..planning.resolver import choose
 from ..planning.spec import KINDS
@@ -37,7 +37,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def _lines(preset: str, section: str, name: str, cls: Any) -> list[str]:
     lines = inspect.cleandoc(cls.__doc__ or "").splitlines()[:1]
     try:
-        settings = choose(preset_tree(preset), section, name, {}).config
+        settings = choose(PRESETS[preset], section, name, {}).config
         lines.append(" ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
     except MemopsError as error:
         lines.append(one_line(error))

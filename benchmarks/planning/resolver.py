@@ -1,6 +1,7 @@
 """The one place where settings are decided.
 
-Later layers win: each class's defaults, the preset, the data set's defaults, a checkpoint's model, the user's changes.
+Later layers win: each class's defaults, the preset, the data set's defaults, what an earlier version stored in the
+run's folder, a checkpoint's model, and the user's changes.
 """
 
 from collections.abc import Mapping
@@ -20,20 +21,16 @@ from ..datasets.base import Dataset
 from ..datasets.folder import Folder
 from ..support.faults import Faults
 from ..support.messages import log
-from .presets import FOOTAGE, PRESETS, Tree, changed, overlaid, preset_tree
+from .presets import PRESETS, RECALL, Tree, overlaid
 from .request import as_tree, name_and_settings
 from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
 
-RECIPE = "0.2.0"
-FIRST_RECIPE = "0.1.0"
 DEFAULT_DATA = "room"
 FOLDER = "folder"
 _METRIC_ALIASES = {"rpe_trans": "rpe", "rpe_rot": "rpe"}
 _ONE_MEMORY = "memory "
-"""How a section begins in which a data set has defaults for one memory, as in "memory gim.keep"."""
+"""How a section for one memory begins, as in "memory gim.keep"."""
 _EVERY_PRESET = "*"
-RECALL = "recall"
-"""What a data set's defaults may be for, beside a preset."""
 _BUILT_WITH_THE_MODEL = ("backbone", "codec", "objective")
 
 
@@ -48,8 +45,8 @@ def registered(kind: str, given: Any) -> str:
     return registry().adopt(kind, type(given), given)
 
 
-def choose(preset: Tree, section: str, given: Any, changes: Mapping[str, Any]) -> Choice:
-    """A component with every setting written out: its defaults, then the preset's, then `changes`."""
+def choose(components: Tree, section: str, given: Any, changes: Mapping[str, Any]) -> Choice:
+    """Write out a component's every setting: its defaults, then its section of `components`, then `changes`."""
     kind = KINDS[section]
     name = registered(kind, given)
     settings_class = registry().find(kind, name).Config
@@ -57,19 +54,19 @@ def choose(preset: Tree, section: str, given: Any, changes: Mapping[str, Any]) -
         if changes:
             raise MemopsError(f"{section}.{min(changes)} cannot change an instance. Give its class instead.")
         return Choice(name, unstructure(instance.config))
-    settings = preset["components"].get(f"{section} {name}", {}) | dict(changes)
+    settings = components.get(f"{section} {name}", {}) | dict(changes)
     return Choice(name, unstructure(structure(settings, settings_class, section)))
 
 
-def preset_of(spec: Spec) -> Tree:
-    preset = preset_tree(spec.preset, released=spec.recipe == FIRST_RECIPE)
-    return changed(preset, {"components": spec.memory_defaults})
-
-
-def open_dataset(data: Any, changes: Tree, perspective: str | None) -> tuple[Choice, Dataset]:
-    """A folder wins over a data set of the same name."""
+def open_dataset(
+    data: Any, changes: Tree, perspective: str | None, stored: Tree | None = None
+) -> tuple[Choice, Dataset]:
+    """Open a data set or a folder, which wins if both have the name. `stored` is what the run's folder holds."""
     own = {key: value for key, value in changes.get("data", {}).items() if key not in attrs.fields_dict(DataConfig)}
-    data = own.pop("name", None) if data is None else data
+    named = own.pop("name", None)
+    if data is not None and named not in (None, data):
+        raise MemopsError(f"--data is {data}, and data.name is {named}. Give one of them.")
+    data = named if data is None else data
     known = registry().entries["dataset"]
     if isinstance(data, str | Path):
         path = Path(data).expanduser()
@@ -79,7 +76,7 @@ def open_dataset(data: Any, changes: Tree, perspective: str | None) -> tuple[Cho
         if str(data).lower() not in known:
             raise MemopsError(f"{data}: no such folder or data set. {suggest(str(data), known)}")
         data = str(data)
-    choice = choose({"components": {}}, "data", DEFAULT_DATA if data is None else data, own)
+    choice = choose(stored or {}, "data", DEFAULT_DATA if data is None else data, own)
     return choice, create("dataset", choice.name, choice.config)
 
 
@@ -101,49 +98,57 @@ def _check_keys(changes: Tree) -> None:
     faults.check()
 
 
-def _dataset_layer(dataset: Dataset, preset: str, recipe: str) -> Tree:
-    if recipe == FIRST_RECIPE:
-        return (
-            {"train": dict(FOOTAGE)} if isinstance(dataset, Folder) and PRESETS[preset] is not PRESETS["paper"] else {}
-        )
+def dataset_defaults(dataset: Dataset, *purposes: str) -> Tree:
+    """Return a data set's defaults for every preset, and over them those for each of `purposes`."""
     known = [_EVERY_PRESET, *PRESETS, RECALL]
     for name in dataset.defaults:
         if name not in known:
             raise MemopsError(f"the data set has defaults for '{name}', which is no preset. {suggest(name, known)}")
-    pairs = [*dataset.defaults.get(_EVERY_PRESET, {}).items(), *dataset.defaults.get(preset, {}).items()]
-    layer = as_tree((_with_registered_name(key), value) for key, value in pairs)
-    _check_keys({section: values for section, values in layer.items() if not section.startswith(_ONE_MEMORY)})
-    return layer
+    pairs = [pair for name in (_EVERY_PRESET, *purposes) for pair in dataset.defaults.get(name, {}).items()]
+    general, named = split_named_memories(as_tree(pairs))
+    _check_keys(general)
+    return general | {_ONE_MEMORY + name: settings for name, settings in named.items()}
 
 
-def _with_registered_name(key: str) -> str:
-    section, dot, setting = key.partition(".")
-    return section.lower() + dot + setting if section.startswith(_ONE_MEMORY) else key
+def split_named_memories(tree: Tree) -> tuple[Tree, Tree]:
+    """Set apart, by name, the sections that are for one memory: "gim.keep" and "memory gim.keep" are alike."""
+    general: Tree = {}
+    named: Tree = {}
+    for section, settings in tree.items():
+        name = section.lower().removeprefix(_ONE_MEMORY)
+        is_memory = name in list_operators() and section not in ("model", *SECTIONS, *KINDS)
+        if is_memory or section.startswith(_ONE_MEMORY):
+            named = overlaid(named, {name: settings})
+        else:
+            general[section] = settings
+    return general, named
 
 
-def warn_of_unused_defaults(spec: Spec) -> None:
+def warn_of_unused_defaults(dataset: Dataset, *purposes: str) -> None:
     """It is no error, since a data set may have defaults for a plugin that is not installed."""
     known = list_operators()
-    for section in spec.memory_defaults:
-        name = section.removeprefix(_ONE_MEMORY)
+    for name in split_named_memories(dataset_defaults(dataset, *purposes))[1]:
         if name not in known:
             log.warning(f"the data set's defaults for the unknown memory '{name}' are unused. {suggest(name, known)}")
 
 
 def _with_checkpoint(tree: Tree, trained: ModelConfig) -> Tree:
-    """Its model replaces the preset's, and it is not trained unless that is asked for."""
+    """Replace every setting of the model by the checkpoint's. It is not trained unless that is asked for."""
     own = unstructure(trained)
     tree = tree | {"model": {key: own[key] for key in MODEL_KEYS}, "sampler": own["sampler"]}
     for section in ("backbone", "codec"):
-        tree[section] = {"name": own[section]["name"], **own[section]["config"]}
-    return tree | {"train": tree.get("train", {}) | {"steps": 0}}
+        tree[section] = {"name": own[section]["name"]}
+    for section in ("backbone", "codec", "memory"):
+        tree[f"{section} {own[section]['name']}"] = own[section]["config"]
+    return overlaid(tree, {"train": {"steps": 0}})
 
 
-def _metrics(preset: Tree, asked: list[Any]) -> tuple[Choice, ...]:
+def _metrics(components: Tree, asked: list[Any]) -> tuple[Choice, ...]:
     chosen: dict[str, Choice] = {}
     for given in asked:
         name, settings = name_and_settings(given) if isinstance(given, str) else (given, {})
-        choice = choose(preset, "metric", _METRIC_ALIASES.get(name, name) if isinstance(name, str) else name, settings)
+        name = _METRIC_ALIASES.get(name, name) if isinstance(name, str) else name
+        choice = choose(components, "metric", name, settings)
         if chosen.setdefault(choice.name, choice) != choice:
             raise MemopsError(f"the metric {choice.name} is asked for twice, with other settings. Keep one.")
     return tuple(chosen.values())
@@ -159,7 +164,7 @@ def _depth_estimator(preset: Tree, poses: Choice | None, settings: dict[str, Any
     return {"name": poses.name} | (settings if settings or is_instance else poses.config)
 
 
-def _components(preset: Tree, merged: Tree, faults: Faults) -> dict[str, Choice]:
+def _components(preset: Tree, components: Tree, merged: Tree, faults: Faults) -> dict[str, Choice]:
     choices: dict[str, Choice] = {}
     for section in ("backbone", "codec", "teacher", "estimator", "depth_estimator"):
         settings = dict(merged.get(section, {}))
@@ -168,7 +173,7 @@ def _components(preset: Tree, merged: Tree, faults: Faults) -> dict[str, Choice]
         given = settings.pop("name")
         with faults.caught():
             is_automatic = section == "teacher" and given == AUTOMATIC
-            choices[section] = Choice(given, settings) if is_automatic else choose(preset, section, given, settings)
+            choices[section] = Choice(given, settings) if is_automatic else choose(components, section, given, settings)
     return choices
 
 
@@ -179,24 +184,30 @@ def resolve(
     data: tuple[Choice, Dataset] | None = None,
     perspective: str | None = None,
     trained: ModelConfig | None = None,
-    recipe: str = RECIPE,
+    over_preset: Tree | None = None,
 ) -> Spec:
-    """`data` is what `open_dataset` gave, and `trained` the config of a checkpoint."""
+    """Decide every setting.
+
+    `data` is what `open_dataset` gave, and `trained` the config of a checkpoint. `over_preset` goes over the preset
+    and the data set's defaults.
+    """
     for value, known in ((preset, PRESETS), (perspective or "1st", layout.PERSPECTIVES)):
         if value not in known:
             raise MemopsError(f"'{value}' is not an option. {suggest(str(value), known)}")
+    changes, named_memories = split_named_memories(changes)
     _check_keys(changes)
     dataset_choice, dataset = data or open_dataset(None, changes, perspective)
-    base = preset_tree(preset, released=recipe == FIRST_RECIPE)
-    tree = overlaid(base, _dataset_layer(dataset, preset, recipe))
-    merged = overlaid(tree if trained is None else _with_checkpoint(tree, trained), changes)
+    tree = overlaid(PRESETS[preset], dataset_defaults(dataset, preset), over_preset or {})
+    tree = tree if trained is None else _with_checkpoint(tree, trained)
+    components = {section: settings for section, settings in tree.items() if " " in section}
+    merged = overlaid(tree, changes)
 
     faults = Faults()
-    choices = _components(base, merged, faults)
+    choices = _components(PRESETS[preset], components, merged, faults)
     metrics: tuple[Choice, ...] = ()
     with faults.caught():
         default_metrics = attrs.fields(SECTIONS["score"]).metrics.default
-        metrics = _metrics(base, merged.get("score", {}).get("metrics", default_metrics))
+        metrics = _metrics(components, merged.get("score", {}).get("metrics", default_metrics))
     merged["score"] = merged.get("score", {}) | {"metrics": [metric.name for metric in metrics]}
     merged["data"] = {
         key: value for key, value in merged.get("data", {}).items() if key in attrs.fields_dict(DataConfig)
@@ -220,7 +231,6 @@ def resolve(
         sections["train"] = attrs.evolve(sections["train"], recolour=False)
     return Spec(
         preset=preset,
-        recipe=recipe,
         perspective=perspective or (trained and trained.perspective) or dataset.perspectives[0],
         model=model,
         dataset=dataset_choice,
@@ -230,6 +240,7 @@ def resolve(
         depth_estimator=choices["depth_estimator"],
         memory=merged.get("memory", {}),
         objective=merged.get("objective", {}),
-        memory_defaults={section: values for section, values in tree.items() if section.startswith(_ONE_MEMORY)},
+        components=components,
+        named_memories=named_memories,
         **sections,
     )

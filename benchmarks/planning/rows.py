@@ -1,7 +1,7 @@
 """The rows that a run asks for."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,20 @@ from memops.config import Choice, unstructure
 from memops.errors import suggest
 from memops.registry import registry
 
-from ..datasets.clip import Clip
 from ..evaluation.controls import CONTROLS
+from ..evaluation.makers.function import Predictor
 from ..provenance.fingerprints import fingerprint
 from ..support.faults import Faults
 from .request import name_and_settings
-from .resolver import choose, preset_of, registered
+from .resolver import choose, registered
 from .spec import Spec
 
-Predictor = Callable[[Clip], Iterable[Any]]
 _LONGEST_SLUG = 60
 
 
 def slug(name: str) -> str:
     """A folder's name that stands for `name` alone, on every system."""
-    plain = re.sub(r"[^a-z0-9_.-]+", "-", name).strip("-.")[:_LONGEST_SLUG]
+    plain = re.sub(r"[^a-z0-9_.-]+", "-", name.lower()).strip("-.")[:_LONGEST_SLUG]
     return plain if plain == name else f"{plain}-{fingerprint(name)[:6]}".lstrip("-")
 
 
@@ -46,6 +45,12 @@ class PlannedRow:
     swapped: bool = False
     predictor: Predictor | None = None
     weights: dict[str, Tensor] | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.memory is not None:
+            return "memory"
+        return "control" if self.predictor is None else "prediction"
 
     @property
     def label(self) -> str:
@@ -72,8 +77,15 @@ def _accepted(kind: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in changes.items() if key in keys}
 
 
+def _written(value: Any) -> str:
+    """Text stays as it was typed, so that two values never share a name."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(repr(item) if isinstance(item, str) else _written(item) for item in value)}]"
+    return value if isinstance(value, str) else str(value).lower().replace(" ", "")
+
+
 def note(key: str, value: Any) -> str:
-    return f"{key}={value}".lower().replace(" ", "")
+    return f"{key}={_written(value)}"
 
 
 def _changed(default: Choice, chosen: Choice) -> list[str]:
@@ -107,19 +119,18 @@ def parse(given: Any, spec: Spec, trained: Choice | None = None) -> PlannedRow:
     if name in CONTROLS:
         raise MemopsError(f"a memory cannot be called '{name}', which is a control. Rename it.")
 
-    preset = preset_of(spec)
     objective_names = _objective_names(own.pop("objective", spec.objective.get("name", usual)))
-    is_guest = trained is not None and trained.name != name
-    start = trained.config if trained and not is_guest else {}
-    memory = choose(preset, "memory", name, start | _accepted("operator", name, spec.memory) | own)
-    notes = _changed(choose(preset, "memory", name, start), memory)
+    changes = _accepted("operator", name, spec.memory) | spec.named_memories.get(name, {}) | own
+    memory = choose(spec.components, "memory", name, changes)
+    notes = _changed(choose(spec.components, "memory", name, {}), memory)
     if objective_names != usual:
         notes.append(f"objective={'+'.join(objective_names) or 'none'}")
     objectives = []
     for objective in objective_names:
-        objectives.append(choose(preset, "objective", objective, _accepted("objective", objective, spec.objective)))
-        notes += _changed(choose(preset, "objective", objective, {}), objectives[-1])
-    if trained and is_guest:
+        changes = _accepted("objective", objective, spec.objective)
+        objectives.append(choose(spec.components, "objective", objective, changes))
+        notes += _changed(choose(spec.components, "objective", objective, {}), objectives[-1])
+    if trained and trained.name != name:
         notes.append(f"on {trained.name}'s backbone")
     return PlannedRow(f"{name} [{', '.join(notes)}]" if notes else name, memory, tuple(objectives), weights=weights)
 
@@ -130,6 +141,9 @@ def check_used(rows: Sequence[PlannedRow], spec: Spec) -> None:
         "memory": [row.memory for row in rows if row.memory],
         "objective": [objective for row in rows for objective in row.objectives],
     }
+    names = {choice.name for choice in used["memory"]}
+    if rows and (absent := spec.named_memories.keys() - names):
+        raise MemopsError(f"the memory '{min(absent)}' has settings, and is not in this run. Add it to --memory.")
     for section, choices in used.items() if rows else ():
         known = {key for choice in choices for key in choice.config}
         if unused := getattr(spec, section).keys() - known - {"name"}:

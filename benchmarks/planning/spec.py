@@ -12,6 +12,7 @@ from memops.registry import registry
 from ..datasets.base import WorldConfig
 from ..evaluation.config import ScoreConfig, Scoring
 from ..training.config import TrainConfig
+from .presets import Tree
 
 Test = Literal["mem_test", "action_space_test", "mirror_test"]
 Tracker = Literal["tensorboard", "wandb"]
@@ -27,6 +28,8 @@ class DataConfig:
     """How many of the last training clips become validation clips."""
     true_depth: bool = True
     """Whether a memory that needs depth gets the data set's, where there is some, and not an estimate."""
+    own_mirror: bool = False
+    """Make the mirror test from the memory test's clips, even where the data has paths of its own for it."""
 
 
 @attrs.frozen
@@ -85,12 +88,11 @@ _LOCAL_TRAINING = ("micro_batch", "parallel", "recompute", "save_every")
 class Spec:
     """`memory` and `objective` are changes for every row that has such a setting. `teacher` may be `auto`.
 
-    `recipe` is the version of memops whose presets apply. `memory_defaults` is what the data set changes in the
-    preset for single memories, under "memory NAME".
+    `components` has the settings that single components start from, under names such as "memory gim", and
+    `named_memories` the user's changes to single memories, by their names.
     """
 
     preset: str
-    recipe: str
     perspective: str
     model: ModelConfig
     train: TrainConfig
@@ -106,7 +108,8 @@ class Spec:
     depth_estimator: Choice
     memory: dict[str, Any]
     objective: dict[str, Any]
-    memory_defaults: dict[str, dict[str, Any]]
+    components: Tree
+    named_memories: Tree
 
     @property
     def scoring(self) -> Scoring:
@@ -119,7 +122,7 @@ class Spec:
     def shared(self) -> dict[str, Any]:
         """As JSON, what all rows of a folder must share: not how to compute, what to watch, or which metrics."""
         tree = unstructure(self)
-        for section in ("run", "monitor", "metrics", "memory_defaults"):
+        for section in ("run", "monitor", "metrics", "components", "named_memories"):
             del tree[section]
         del tree["model"]["memory"], tree["model"]["preset"]
         del tree["score"]["download"], tree["score"]["metrics"]
@@ -129,17 +132,3 @@ class Spec:
             settings_class = registry().find("estimator", tree[section]["name"]).Config
             tree[section]["config"] = portable(settings_class, tree[section]["config"])
         return tree
-
-    def class_defaults(self) -> dict[str, Any]:
-        """In the shape of `shared`, the value that each setting had before it existed."""
-        tree = {section: _defaults(cls) for section, cls in SECTIONS.items()}
-        tree["model"] = _defaults(ModelConfig) | {"sampler": tree.pop("sampler")}
-        for section in ("backbone", "codec"):
-            cls = registry().find(section, getattr(self.model, section).name)
-            tree["model"][section] = {"config": _defaults(cls.Config)}
-        return tree
-
-
-def _defaults(cls: type) -> dict[str, Any]:
-    plain = [field for field in attrs.fields(cls) if not isinstance(field.default, attrs.Factory)]  # type: ignore[arg-type]
-    return {field.name: unstructure(field.default) for field in plain if field.default is not attrs.NOTHING}

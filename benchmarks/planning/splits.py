@@ -16,7 +16,6 @@ from ..datasets.mirror import Mirror, mirrored
 from ..provenance.fingerprints import fingerprint
 from ..support.faults import Faults
 from ..support.progress import track
-from .resolver import FIRST_RECIPE
 from .spec import Spec
 
 
@@ -102,7 +101,7 @@ def _hold_out(train: list[Clip], count: int) -> tuple[list[Clip], list[Clip]]:
 def _to_monitor(dataset: Dataset, spec: Spec, held_out: list[Clip], tested: list[Clip]) -> list[Clip]:
     wanted = spec.monitor.clips
     pool = held_out
-    if not pool and wanted and VALIDATION in dataset.splits:
+    if not pool and wanted and dataset.has_truth and VALIDATION in dataset.splits:
         already_used = spec.world.test_clips if spec.world.validation else 0
         pool = read_split(dataset, VALIDATION, spec, already_used + wanted)
     used = {clip.digest for clip in tested}
@@ -112,12 +111,9 @@ def _to_monitor(dataset: Dataset, spec: Spec, held_out: list[Clip], tested: list
 
 
 def _mirror_kind(dataset: Dataset, spec: Spec) -> Mirror | None:
-    """A folder that version 0.1.0 began goes on with the tests that it had, and that version knew only ours."""
-    if spec.recipe == FIRST_RECIPE:
-        return "ours" if MIRROR_TEST in (spec.data.tests or ()) else None
     if MIRROR_TEST not in (spec.data.tests or dataset.default_tests):
         return None
-    if MIRROR_TEST not in dataset.splits or spec.world.validation:
+    if MIRROR_TEST not in dataset.splits or spec.world.validation or spec.data.own_mirror:
         return "ours"
     return "mind" if isinstance(dataset, Folder) else "dataset"
 

@@ -9,64 +9,78 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from memops import MemopsError
-from memops.config import differences
-from memops.storage import read_json, write_json
+from memops.config import defaults, differences
+from memops.registry import registry
+from memops.storage import DRAFTS, remove_abandoned, write_json, write_text, writing_to
 
-from .resolver import FIRST_RECIPE, RECIPE
+from ..provenance.weights import CACHE_TAG
+from . import stored_run
 
-_NOT_COMPARED = ("recipe", "dataset")
+_NOT_COMPARED = ("version", "dataset")
 """Their effects are: the settings, and the clips' hashes."""
+_CACHE_SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"
+"""Of the Cache Directory Tagging Specification."""
+_FREE_FORM = ("data_hashes", "memory", "objective")
+"""Sections in which a key that only one side has is a difference."""
+
+
+@contextmanager
+def holding(lock: Path, out: Path) -> Iterator[None]:
+    """Keep other runs from `out`. The system releases the lock when its process dies, however it dies."""
+    try:
+        with writing_to(out):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = FileLock(lock).acquire(timeout=0)
+    except Timeout:
+        raise MemopsError(f"{out}: another run is using it. Wait for that run, or use another --out.") from None
+    with held:
+        yield
 
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, however it dies."""
+    """Hold a folder, and clear away what a killed run was writing in it."""
     if out.exists() and not out.is_dir():
         raise MemopsError(f"{out}: is a file. --out takes a folder.")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise MemopsError(f"{out}: another run is using this folder. Wait for it, or use another --out.") from None
-    with lock:
-        for draft in out.glob("rows/**/.draft-*"):  # what a killed run was writing
-            draft.unlink()
+    with holding(out / ".lock", out):
+        remove_abandoned(out.rglob(DRAFTS))
         yield
 
 
-def recipe(out: Path | None) -> str:
-    """A folder goes on under the presets of the version that began it."""
-    if out is None or not (out / "run.json").is_file():
-        return RECIPE
-    identity = read_json(out / "run.json")
-    return identity.get("recipe", FIRST_RECIPE) if identity.get("command") == "run" else RECIPE
-
-
-def _completed(old: Any, new: Any, defaults: Any) -> Any:
-    """`old` with the keys of `new`. A setting that did not exist yet behaved as its class's default does."""
-    if not (isinstance(old, dict) and isinstance(new, dict) and isinstance(defaults, dict) and defaults):
+def _comparable(old: Any, new: Any, key: str = "") -> Any:
+    """Drop from `old` the keys that `new` does not compare, and add those that a plugin has gained since."""
+    if not (isinstance(old, dict) and isinstance(new, dict)) or key in _FREE_FORM or old.get("name") != new.get("name"):
         return old
-    if old.get("name") != new.get("name"):
-        return old
-    return {key: _completed(old[key], new[key], defaults.get(key)) if key in old else defaults.get(key) for key in new}
+    if key in ("backbone", "codec"):
+        old = old | {"config": defaults(registry().find(key, new["name"]).Config) | old["config"]}
+    return {inner: _comparable(old.get(inner), new[inner], inner) for inner in new}
 
 
-def check_unchanged(out: Path, identity: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
-    if not (out / "run.json").exists():
-        if taken := [name for name in ("results.json", "report.html") if (out / name).exists()]:
-            raise MemopsError(f"{out}: has a {taken[0]} that would be overwritten. Use another --out.")
+def check_unchanged(out: Path, identity: dict[str, Any]) -> None:
+    old = stored_run.read_identity(out)
+    if old is None:
+        has_own_rows = identity["command"] == "run" and any(out.glob("rows/*/seed-*/provenance.json"))
+        taken = [name for name in ("results.json", "report.html") if (out / name).exists()]
+        if taken and not has_own_rows:
+            raise MemopsError(f"{out}: has a {taken[0]} that would be overwritten. Move it, or use another --out.")
         return
-    old = read_json(out / "run.json")
-    new, defaults = json.loads(json.dumps([identity, defaults]))
-    if old.get("command") != new["command"]:
-        changes = [f"command: {old.get('command')} → {new['command']}"]
+    new = json.loads(json.dumps({key: value for key, value in identity.items() if key not in _NOT_COMPARED}))
+    if old["command"] != new["command"]:
+        changes = [f"command: {old['command']} → {new['command']}"]
     else:
-        old, new = ({key: tree[key] for key in tree if key not in _NOT_COMPARED} for tree in (old, new))
-        changes = differences(_completed(old, new, defaults), new)
+        changes = differences(_comparable(old, new), new)
     if changes:
         raise MemopsError(f"{out}: was used with other settings ({'; '.join(changes)}). Use another --out.")
 
 
-def claim(out: Path, identity: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
-    check_unchanged(out, identity, defaults)
-    write_json(out / "run.json", identity)
+def claim(out: Path, identity: dict[str, Any]) -> None:
+    check_unchanged(out, identity)
+    if not (out / stored_run.FILE).exists():
+        write_json(out / stored_run.FILE, identity)
+
+
+def open_cache(cache: Path) -> None:
+    """Mark a folder as a cache, for backup programs and for our digests, and clear away what killed runs left."""
+    if not (cache / CACHE_TAG).exists():
+        write_text(cache / CACHE_TAG, _CACHE_SIGNATURE)
+    remove_abandoned(cache.glob(f"*/{DRAFTS}"))

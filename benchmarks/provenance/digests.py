@@ -1,4 +1,4 @@
-"""Digests of what a result rests on: weights on disk, and the code and values behind a class."""
+"""The digest of the code and values behind a class or a function."""
 
 import enum
 import functools
@@ -13,34 +13,13 @@ import attrs
 import numpy as np
 import torch
 
+import memops
 from memops import sources
 
 from .fingerprints import fingerprint
 
-_SAMPLES, _SAMPLE_BYTES = 256, 2**16
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, Path, enum.Enum, torch.dtype)
 _BOOKKEEPING = ("__doc__", "__module__", "__firstlineno__", "__static_attributes__", "__slotnames__", "__annotations__")
-
-
-@functools.lru_cache(maxsize=4096)
-def _sampled(path: Path, size: int, _changed: tuple[int, int]) -> str:
-    """All of a file of up to 16 MB, and even samples of a larger one, since hashing gigabytes takes minutes."""
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return f"{size} {digest.hexdigest()}"
-
-
-def weights_digest(source: str | Path) -> str:
-    """Of a file, or of a folder's JSON and safetensors files. A hub id stands for itself."""
-    root = Path(source).expanduser()
-    if not root.exists():
-        return str(source)
-    paths = [root] if root.is_file() else sorted([*root.rglob("*.json"), *root.rglob("*.safetensors")])
-    found = [(path, path.stat()) for path in paths]
-    return fingerprint([(path.name, _sampled(path, s.st_size, (s.st_mtime_ns, s.st_ctime_ns))) for path, s in found])
 
 
 class Code:
@@ -53,9 +32,11 @@ class Code:
 
     def __init__(self, *things: Any) -> None:
         self._modules: dict[str, types.ModuleType] = {}
+        self._libraries: set[Path] = set()
         self._seen: dict[int, Any] = {}
         values = [self._describe(thing, mutable=True) for thing in things]
         self.files = sources.digests(self._modules.values())
+        self.files |= {folder: sources.digest_on_disk(folder) for folder in self._libraries}
         self.digest = fingerprint(values, sorted(self.files.values()))
 
     @property
@@ -69,7 +50,12 @@ class Code:
         if (path := sources.file_of(module)) is None:
             return module_name == "__main__" or module is None
         is_first = not self._modules and len(self._seen) <= 1  # an installed plugin, and not a library that it uses
-        if sources.is_library(path) and not is_first:
+        if sources.is_installed(path) and not is_first:
+            return False
+        own_packages = {name.partition(".")[0] for name in self._modules}
+        is_foreign = not is_first and module_name.partition(".")[0] not in own_packages
+        if is_foreign and (library := sources.cloned_library(module_name)):
+            self._libraries.add(library)
             return False
         assert module is not None
         self._modules[module_name] = module
@@ -138,6 +124,9 @@ class Code:
             return held
         codes = list(_nested(function.__code__))
         named = {name: function.__globals__[name] for c in codes for name in c.co_names if name in function.__globals__}
+        if any(value is memops for value in named.values()):  # `memops.prune` leads to the file that defines it
+            exported = {name for code in codes for name in code.co_names}.intersection(memops.__all__)
+            named |= {f"memops.{name}": getattr(memops, name) for name in exported}
         constants = tuple(
             constant
             for code in codes

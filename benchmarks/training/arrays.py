@@ -1,9 +1,12 @@
 """float16 arrays on disk, written a row at a time and read by spans of rows.
 
-No file stays open or mapped, since Windows could then neither replace nor delete it.
+A checksum follows the values, where numpy ignores it. No file stays open or mapped,
+since Windows could then neither replace nor delete it.
 """
 
+import functools
 import math
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -22,9 +25,25 @@ _HEADER_START = 10
 """In a .npy file of version 1.0. The two bytes before it hold the header's length."""
 
 
+@functools.lru_cache(maxsize=2**16)
+def _verified_shape(path: Path, _version: tuple[int, ...]) -> tuple[int, ...]:
+    """Raise ValueError or EOFError for a file that is cut short, or whose values are not those written."""
+    values = np.load(path, mmap_mode="r", allow_pickle=False)
+    with path.open("rb") as file:
+        file.seek(values.offset + values.nbytes)
+        stored = file.read()  # versions before 0.3.0 wrote none
+    if stored and stored != _as_bytes(zlib.crc32(values.data)):
+        raise ValueError("its checksum does not match")
+    return values.shape
+
+
+def _as_bytes(checksum: int) -> bytes:
+    return checksum.to_bytes(4, "little")
+
+
 def _shape(path: Path) -> tuple[int, ...]:
-    """Raises ValueError or EOFError for a file that is shorter than its header says."""
-    return np.load(path, mmap_mode="r", allow_pickle=False).shape
+    stat = path.stat()
+    return _verified_shape(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def stored_shape(path: Path) -> tuple[int, ...] | None:
@@ -47,13 +66,16 @@ class Array:
             return self
         with atomic(self.path) as draft, draft.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": self.shape})
-            count = 0
+            count, checksum = 0, 0
             for count, row in enumerate(rows(), 1):  # noqa: B007
                 if tuple(row.shape) != self.shape[1:]:
                     raise MemopsError(f"expected values of shape {list(self.shape[1:])}, not {list(row.shape)}")
-                file.write(row.detach().half().cpu().numpy().tobytes())
+                values = row.detach().half().cpu().numpy().tobytes()
+                checksum = zlib.crc32(values, checksum)
+                file.write(values)
             if count != self.shape[0]:
                 raise MemopsError(f"expected {self.shape[0]} values of shape {list(self.shape[1:])}, not {count}")
+            file.write(_as_bytes(checksum))
         return self
 
     def __getitem__(self, index: slice) -> Tensor:

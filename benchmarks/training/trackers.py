@@ -10,8 +10,6 @@ import numpy as np
 
 from memops import MemopsError
 
-from ..provenance.fingerprints import fingerprint
-
 PROJECT = "memops"
 
 
@@ -38,31 +36,30 @@ class Trackers:
             tracker.log_images({name: pictures}, step=step, **layout)
 
 
-def _tensorboard(out: Path, run: str) -> Any:
+def _tensorboard(out: Path, run: str, run_id: str) -> Any:
     from accelerate.tracking import TensorBoardTracker
 
     return TensorBoardTracker(run, out / "logs")
 
 
-def _wandb(out: Path, run: str) -> Any:
+def _wandb(out: Path, run: str, run_id: str) -> Any:
     from accelerate.tracking import WandBTracker
 
-    resumable_id = fingerprint(str(out.resolve()), run)
-    return WandBTracker(PROJECT, name=run, group=out.name, id=resumable_id, resume="allow", dir=str(out))
+    return WandBTracker(PROJECT, name=run, group=out.name, id=run_id, resume="allow", dir=str(out))
 
 
 _MAKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 
 @contextmanager
-def tracking(names: Sequence[str], out: Path, run: str) -> Iterator[Trackers]:
-    """One run of each tracker, named `run`, with its files inside `out`."""
+def tracking(names: Sequence[str], out: Path, run: str, run_id: str) -> Iterator[Trackers]:
+    """Start one run of each tracker, named `run`, with its files inside `out`. The same `run_id` resumes it."""
     if names:
         from accelerate import PartialState
 
         PartialState()  # trackers ask it which process they are in
     with ExitStack() as started:
-        trackers = [_MAKERS[name](out, run) for name in names]
+        trackers = [_MAKERS[name](out, run, run_id) for name in names]
         for tracker in trackers:
             if hasattr(tracker, "start"):  # older versions of accelerate start a tracker as they make it
                 tracker.start()

@@ -11,7 +11,7 @@ from unittest import mock
 import attrs
 import torch
 
-from benchmarks.planning.presets import preset_tree
+from benchmarks.planning.presets import PRESETS
 from benchmarks.training.acceleration import inference, ready_for_training
 from benchmarks.training.config import TrainConfig
 from memops import Rollout, WorldModel, create_objective, create_teacher
@@ -41,7 +41,7 @@ class Bench:
     """A preset's backbone on the simulated device, to which each memory is added in turn."""
 
     def __init__(self, preset, history, ledger):
-        self.tree, self.ledger = preset_tree(preset), ledger
+        self.tree, self.ledger = PRESETS[preset], ledger
         self.sampler = structure(self.tree.get("sampler", {}), Sampler, "sampler")
         parts = {part: {"name": "wan", "config": self.settings(part, "wan")} for part in ("backbone", "codec")}
         unused = {"memory": {"name": ""}, "base": None}
@@ -57,7 +57,7 @@ class Bench:
 
     def settings(self, section, name):
         own = {key: value for key, value in self.tree.get(section, {}).items() if key != "name"}
-        return self.tree["components"].get(f"{section} {name}", {}) | own
+        return self.tree.get(f"{section} {name}", {}) | own
 
     def model(self, memory):
         # One denoising step needs as much memory as fifty.

@@ -8,7 +8,7 @@ import torch
 from helpers import DATA, ROOT, small_model
 from tiny_teachers import tiny_teachers
 
-from benchmarks.datasets.presets import RECIPE_FOOTAGE
+from benchmarks.datasets.presets import FOOTAGE
 from benchmarks.planning.request import as_tree
 from memops import Rollout, WorldModel, attach, create_objective, create_operator, create_teacher, list_operators
 from memops.config import Choice
@@ -59,10 +59,10 @@ def train_and_generate(model, autocast):
     return loss, generate(model, autocast)
 
 
-@pytest.mark.parametrize("section", [section for section in as_tree(RECIPE_FOOTAGE.items()) if section != "train"])
+@pytest.mark.parametrize("section", [section for section in as_tree(FOOTAGE["cpu"].items()) if section != "train"])
 def test_what_footage_changes_in_a_memory_runs_too(gpu, section):
     model = tiny_model()
-    memory = Choice(section.removeprefix("memory "), as_tree(RECIPE_FOOTAGE.items())[section])
+    memory = Choice(section.removeprefix("memory "), as_tree(FOOTAGE["cpu"].items())[section])
     model = WorldModel.initial(attrs.evolve(model.config, memory=memory))
     train_and_generate(model.to(gpu), autocast=True)
 

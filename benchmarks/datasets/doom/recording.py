@@ -1,7 +1,6 @@
 """Recordings, each made once and kept in the user's cache."""
 
 import functools
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ from memops.storage import atomic
 
 from ...provenance.fingerprints import fingerprint
 from ...support.progress import track
+from ...support.user_cache import user_cache
 from .. import unreal, video
 from ..clip import Clip
 from . import engine, route
@@ -35,8 +35,7 @@ _CAPTION = "A level of a 1990s first-person game."
 
 
 def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("MEMOPS_CACHE") or caches / "memops").expanduser().absolute() / "doom"
+    return user_cache() / "doom"
 
 
 @attrs.frozen(kw_only=True)

@@ -1,0 +1,1 @@
+"""How each kind of row makes its videos: a file a kind."""

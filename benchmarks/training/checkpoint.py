@@ -1,0 +1,62 @@
+"""A trained model on disk, and the model that a row starts from."""
+
+from pathlib import Path
+
+import attrs
+from torch import Tensor
+
+from memops import Codec, MemopsError, WorldModel
+from memops.model import ModelConfig, read_config
+from memops.storage import load_strictly
+
+
+@attrs.frozen
+class Checkpoint:
+    """`is_gim_world` is for the layout of the GIM-World release."""
+
+    folder: Path
+    config: ModelConfig
+    is_gim_world: bool
+
+    def load(self, config: ModelConfig, codec: Codec | None = None) -> WorldModel:
+        """Load its weights under `config`. Another memory, if it has no weights, takes the place of its own."""
+        if config.memory.name == self.config.memory.name:
+            return WorldModel.restored(config, self.folder, self.is_gim_world, codec)
+        own_config = attrs.evolve(config, memory=self.config.memory)
+        own = WorldModel.restored(own_config, self.folder, self.is_gim_world, codec)
+        model = WorldModel(config, own.codec, own.backbone)
+        if model.memory.state_dict():
+            raise MemopsError(
+                f"the checkpoint's memory is {self.config.memory.name}, and {config.memory.name} has weights of its "
+                "own to train. Only a memory without weights can be tried on another's backbone."
+            )
+        return model.eval()
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class RowModel:
+    """A row's model before training: fresh from `seed`, or from a `checkpoint`, with any `weights` for its memory."""
+
+    config: ModelConfig
+    seed: int = 0
+    checkpoint: Checkpoint | None = None
+    weights: dict[str, Tensor] | None = None
+
+    def initial(self, codec: Codec) -> WorldModel:
+        if self.checkpoint:
+            model = self.checkpoint.load(self.config, codec)
+        else:
+            model = WorldModel.initial(self.config, self.seed, codec)
+        if self.weights is not None:
+            sizes = {name: getattr(model.memory, name) for name in ("width", "latent_shape", "budget")}
+            where = f"the instance of '{self.config.memory.name}' must be built with {sizes}, but"
+            load_strictly(model.memory, self.weights, where)
+        return model
+
+    def trained(self, codec: Codec, folder: Path | None) -> WorldModel:
+        """Load what training saved in `folder`, if anything, to run under today's sampler and base."""
+        if folder is None:
+            return self.initial(codec)
+        stored, _ = read_config(folder)  # a pretrained base has replaced the sizes that the settings give
+        config = attrs.evolve(stored, sampler=self.config.sampler, base=self.config.base)
+        return WorldModel.restored(config, folder, released=False, codec=codec)
