@@ -1,12 +1,9 @@
 """Make the videos of a user's function, which is shown a clip's context and never its future."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import attrs
-import numpy as np
-import torch
 from torch import Tensor
 
 from memops import MemopsError
