@@ -93,7 +93,9 @@ def test_attention_is_over_the_named_tokens_rotated_afresh_and_within_the_budget
             weights = F.softmax(torch.einsum("qhd,nhd->qhn", q[0], keys) / math.sqrt(HEAD_WIDTH), -1)
             wanted = torch.einsum("qhn,nhd->qhd", weights, values)
             torch.testing.assert_close(cache.attend(layer, q, k, v)[0], wanted, atol=1e-5, rtol=1e-5)
+        tokens = [len(held.keys) for held in cache.read(0)] or [0]
         trial.commit(latents)
+        assert [video.tokens for video in cache.usage()] == tokens
 
 
 @pytest.mark.parametrize(

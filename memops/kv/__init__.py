@@ -3,6 +3,6 @@
 from .cache import KVCache
 from .policy import CachePolicy
 from .rotation import shift_in_time
-from .views import Candidates, Held, Past
+from .views import Candidates, Held, Past, Usage
 
-__all__ = ["CachePolicy", "Candidates", "Held", "KVCache", "Past", "shift_in_time"]
+__all__ = ["CachePolicy", "Candidates", "Held", "KVCache", "Past", "Usage", "shift_in_time"]

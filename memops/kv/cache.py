@@ -16,7 +16,7 @@ from .policy import CachePolicy
 from .rotation import Shift, shift_in_time
 from .store import Attention, Block, Store, allocate
 from .token_store import TokenStore
-from .views import Held
+from .views import Held, Usage
 
 DEFAULT_PACE = 0.2
 """The metres from one latent to the next: a walk, at four frames a latent."""
@@ -263,15 +263,19 @@ class KVCache:
         """List, for each video, the past latents that the last block attends to, in any layer or head."""
         return [store.attended() for store in self._stores]
 
+    def usage(self) -> list[Usage]:
+        """Count, for each video, the tokens that the last block attends to and the bytes held."""
+        return [store.usage() for store in self._stores]
+
     @property
     def device_bytes(self) -> int:
         """The bytes allocated on the model's device, for the whole batch."""
-        return sum(store.bytes_held()[0] for store in self._stores)
+        return sum(video.device_bytes for video in self.usage())
 
     @property
     def host_bytes(self) -> int:
-        """The bytes of the archive and the cameras, for the whole batch. They count as the host's on a CPU too."""
-        return sum(store.bytes_held()[1] for store in self._stores)
+        """The bytes of the archive and the cameras, for the whole batch."""
+        return sum(video.host_bytes for video in self.usage())
 
     def state(self) -> dict[str, Any]:
         """Return a tree of tensors from which `load_state` continues. It holds views: save it before the next block."""

@@ -15,7 +15,7 @@ from ..values import Frames
 from .policy import CachePolicy
 from .rotation import Shift
 from .store import KEYS, VALUES, Attention, Block, Store
-from .views import Held, Past
+from .views import Held, Past, Usage
 
 
 class Entry(NamedTuple):
@@ -71,7 +71,7 @@ class LatentStore(Store):
         wanted, kept = self._decide(block) if self.latents else ([], [])
         self._hold_only(kept)
         self._arrange(wanted)
-        self.chosen = sorted({entry.latent for entry in wanted})
+        self.chosen = [entry.latent for entry in wanted]
 
     def _decide(self, block: Block) -> tuple[list[Entry], list[int]]:
         """Ask the policy what to attend to and what to hold, and check its answers."""
@@ -193,12 +193,16 @@ class LatentStore(Store):
         return Held(keys=past[KEYS], values=past[VALUES], **self._labels)
 
     def attended(self) -> list[int]:
-        return list(self.chosen)
+        return sorted(set(self.chosen))
 
-    def bytes_held(self) -> tuple[int, int]:
+    def usage(self) -> Usage:
         aside = sum(stored.nbytes for stored in self.aside.values())
         notes = size_in_bytes([self.frames, self.notes])
-        return (self.buffer.nbytes, notes + aside) if self._on_host else (self.buffer.nbytes + aside, notes)
+        return Usage(
+            tokens=len(self.chosen) * self.tokens_a_latent,
+            device_bytes=self.buffer.nbytes + (0 if self._on_host else aside),
+            host_bytes=notes + (aside if self._on_host else 0),
+        )
 
     def state(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..values import Cameras, Frames
 from .policy import CachePolicy
 from .rotation import Shift
-from .views import Held
+from .views import Held, Usage
 
 KEYS, VALUES = 0, 1
 
@@ -93,8 +93,8 @@ class Store(ABC):
         """List the past latents of which the last block that began attends to any token."""
 
     @abstractmethod
-    def bytes_held(self) -> tuple[int, int]:
-        """Count the bytes on the device and on the host."""
+    def usage(self) -> Usage:
+        """Count the tokens attended to, and the bytes held."""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

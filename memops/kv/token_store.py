@@ -12,7 +12,7 @@ from ..values import Frames
 from .policy import CachePolicy
 from .rotation import Shift
 from .store import KEYS, VALUES, Attention, Block, Store, allocate, resized
-from .views import Candidates, Held
+from .views import Candidates, Held, Usage
 
 
 def _moves(kept: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -159,9 +159,10 @@ class TokenStore(Store):
     def attended(self) -> list[int]:
         return (self.attended_ids // self.tokens_a_latent).unique().tolist()
 
-    def bytes_held(self) -> tuple[int, int]:
+    def usage(self) -> Usage:
         tensors = (self.buffer, self.ids, self.attended_ids, self.unmoved)
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None), 0
+        device_bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return Usage(tokens=self.attended_ids.shape[1], device_bytes=device_bytes, host_bytes=0)
 
     def state(self) -> dict[str, Any]:
         count = self.count * self.tokens_a_latent

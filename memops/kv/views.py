@@ -63,6 +63,18 @@ class Past:
         return seeds.generator("policy", self._seed, self.start)
 
 
+@attrs.frozen(kw_only=True)
+class Usage:
+    """What one video costs."""
+
+    tokens: int
+    """The past tokens that the last block attends to, in each layer and head."""
+    device_bytes: int
+    """What is allocated on the model's device."""
+    host_bytes: int
+    """The archive and the cameras. They count as the host's even where the model runs on a CPU."""
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Held:
     """N tokens of one layer, in no particular order. H is 1, or `heads` where each head holds other tokens."""
