@@ -32,7 +32,12 @@ def stroll(count, seed=0, speed=1.0):
 def render(c2w, k=K, size=SIZE):
     """Frames [T, H, W, 3] and z-depth [T, H, W] inside a painted ball of 3 m radius. `k` is in pixels."""
     v, u = np.mgrid[: size[0], : size[1]] + 0.5
-    rays = np.einsum("tij,jk,khw->thwi", c2w[:, :3, :3], np.linalg.inv(k), np.stack([u, v, np.ones_like(u)]))
+    return trace(c2w, np.einsum("jk,khw->jhw", np.linalg.inv(k), np.stack([u, v, np.ones_like(u)])))
+
+
+def trace(c2w, directions):
+    """As `render`, along each pixel's direction [3, H, W] in the camera, whose z is 1."""
+    rays = np.einsum("tij,jhw->thwi", c2w[:, :3, :3], directions)
     eyes = c2w[:, None, None, :3, 3]
     a, b, c = (rays * rays).sum(-1), (rays * eyes).sum(-1), (eyes * eyes).sum(-1) - 9
     depth = (np.sqrt(b * b - a * c) - b) / a

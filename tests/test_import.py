@@ -15,7 +15,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.datasets import video
-from benchmarks.datasets.formats.poses import FORMATS, PoseOptions, read_poses
+from benchmarks.datasets.formats.known import FORMATS
+from benchmarks.datasets.formats.poses import PoseOptions, read_poses
 from benchmarks.datasets.formats.trajectory import AXES
 from benchmarks.datasets.records import load_clip
 from benchmarks.importing import agreement
@@ -61,7 +62,9 @@ def save_array(folder, matrices, form):
 
 
 ARRAY_FORMS = ("a line a matrix", "3×4 a line", "four lines", "three lines", "npy", "npz", "a file a frame")
-FORMS = {form: "matrices" for form in ARRAY_FORMS} | {name: name for name in FORMATS if name != "matrices"}
+FORMS = {form: "matrices" for form in ARRAY_FORMS} | {
+    name: name for name in ("tum", "colmap", "transforms", "realestate10k", "tartanair")
+}
 FORMS["binary colmap"] = "colmap"
 
 

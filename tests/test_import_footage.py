@@ -1,7 +1,6 @@
 """`import`: frames, lenses and depth as real tools leave them, and which pose goes with which frame."""
 
 import json
-import shlex
 from fractions import Fraction
 
 import av
@@ -96,6 +95,16 @@ def test_a_log_at_its_own_rate_is_interpolated(start, name, log_unit, tmp_path, 
     assert not warnings(capsys)
 
 
+def test_times_on_another_clock_are_paired_only_if_one_offset_explains_them(tmp_path, capsys):
+    times = np.cumsum([0, 1, 1, 3, 1, 1, 2, 1, 1, 1, 4, 1]) / 30
+    source = save_images(tmp_path / "rgb", FRAMES, [f"{100 + time:.6f}.png" for time in times])
+    log = footage.save_tum(tmp_path / "log.txt", C2W, times)  # a thousandth of the names' times falls inside this log
+    check(imported(source, log, *TUM, out=tmp_path))
+    footage.save_tum(log, C2W, 5000 + np.arange(12) / 30)
+    assert "no one offset" in refusal(capsys, source, log, *TUM, out=tmp_path)
+    check(imported(source, log, *TUM, "--in-order", name="b", out=tmp_path))
+
+
 def test_frames_outside_the_log_or_in_its_gaps_are_left_out(tmp_path, capsys):
     source = save_images(tmp_path / "rgb", FRAMES, [f"{1000 + number / 30:.6f}.png" for number in range(12)])
     late = footage.save_tum(tmp_path / "log.txt", stroll(17)[5:], 1000 + np.arange(5, 17) / 30)
@@ -151,8 +160,7 @@ def test_a_body_s_poses_become_the_camera_s(tmp_path, capsys):
         tmp_path / "data.csv", table, delimiter=",", header=f"{titles}, v_RS_R_x [m s^-1], b_w_RS_S_x [rad s^-1]"
     )
     words = [save_images(tmp_path / "data", FRAMES), tmp_path / "data.csv", *TUM]
-    np.testing.assert_allclose(imported(*words, out=tmp_path).cameras.c2w[0] @ torch.from_numpy(mount), C2W, atol=1e-9)
-    assert "the body's and not the camera's" in warnings(capsys)[0]
+    assert "the body's and not the camera's" in refusal(capsys, *words, out=tmp_path)
     np.savetxt(tmp_path / "T_BS.txt", mount)
     check(imported(*words, "--camera-to-body", tmp_path / "T_BS.txt", name="b", out=tmp_path))
     assert not warnings(capsys)
@@ -168,9 +176,10 @@ def test_a_folder_of_frames_poses_and_depth_with_some_missing(tmp_path, capsys):
     np.savetxt(scene / "camera-intrinsics.txt", K)
     (scene / "frame-000007.pose.txt").unlink()
     (scene / "frame-000001.depth.png").unlink()
-    assert "--depth-units" in refusal(capsys, scene, scene, *MATRICES, "--depth", scene, out=tmp_path)
+    depth = ["--depth", scene, "--depth-registered"]
+    assert "--depth-units" in refusal(capsys, scene, scene, *MATRICES, *depth, out=tmp_path)
 
-    clip = imported(scene, scene, *MATRICES, "--depth", scene, "--depth-units", "mm", out=tmp_path)
+    clip = imported(scene, scene, *MATRICES, *depth, "--depth-units", "mm", out=tmp_path)
     kept = [0, 1, 2, 3, 5, 6, 8, 9, 10, 11]
     check(clip, kept)
     expected = DEPTH[kept].copy()
@@ -249,10 +258,11 @@ def test_pixels_are_turned_by_exif_only_if_the_poses_were(poses, tmp_path, capsy
     assert "camera is 32×24, and the frames are 24×32" in refusal(capsys, untagged, model, *COLMAP, out=tmp_path)
 
 
-def test_a_lens_of_another_size_is_noticed(poses, tmp_path, capsys):
+def test_a_lens_of_another_size_is_scaled_where_that_is_plain(poses, tmp_path, capsys):
     np.savetxt(tmp_path / "K.txt", [[20.8, 0, 13], [0, 21.1, 10], [0, 0, 1]])
     words = [save_images(tmp_path / "a", FRAMES), poses, *MATRICES[:-2], "--intrinsics", tmp_path / "K.txt"]
-    imported(*words, out=tmp_path)
+    lens = imported(*words, out=tmp_path).cameras.intrinsics[0, 0]
+    assert lens.tolist() == pytest.approx([0.8, 1.055, 0.5, 0.5])
     assert "fits frames of 26×20, and these are 32×24" in warnings(capsys)[0]
     clip = imported(*words, "--intrinsics-size", "26x20", name="b", out=tmp_path)
     assert clip.cameras.intrinsics[0, 0].tolist() == pytest.approx([0.8, 1.055, 0.5, 0.5]) and not warnings(capsys)
@@ -286,18 +296,18 @@ def test_what_is_transparent_shows_a_stated_background(as_video, poses, tmp_path
     assert on_black[5, 0, :2].tolist() == [[0, 0, 0], [40, 0, 20]] and not warnings(capsys)
 
 
-@pytest.mark.parametrize(("tag", "curve"), [(16, "PQ"), (18, "HLG")])
-def test_hdr_video_gets_the_command_that_converts_it(tag, curve, poses, tmp_path, capsys):
-    source = film(tmp_path / "my walk's.mov", codec="libx264", layout="yuv420p", color_trc=tag, color_primaries=9)
+@pytest.mark.parametrize(("tag", "white", "grey"), [(16, 0.58, 0.38), (18, 0.75, 0.38)])
+def test_hdr_video_is_tone_mapped(tag, white, grey, poses, tmp_path):
+    """The signals are ITU-R BT.2408's for a white wall, and for an 18% grey card, which is at 26 nits."""
+    frames = np.zeros((12, *SIZE, 3), np.uint8)
+    frames[:, :, :8], frames[:, :, 8:16], frames[:, :, 16:24] = round(255 * white), round(255 * grey), 255
+    frames[:, :, 24:] = [140, 100, 90]
+    source = film(tmp_path / "phone.mov", frames, "libx264", "yuv444p", color_trc=tag, color_primaries=9)
     clip = imported(source, poses, *MATRICES, out=tmp_path)
-    (line,) = warnings(capsys)
-    assert f"is HDR ({curve})" in line and shlex.split(line.partition("first: ")[2])[:3] == [
-        "ffmpeg",
-        "-i",
-        str(source),
-    ]
-    agreement.warn(clip)
-    assert "is HDR" in warnings(capsys)[0]
+    wall, card, lamp, brick = pixels(clip)[3, 5, 4::8].astype(int)
+    assert wall.min() > 235 and lamp.min() > wall.max() and np.ptp(wall) <= 1
+    assert card == pytest.approx(255 * (26 / 203) ** (1 / 2.4), abs=4)
+    assert brick[0] - brick[2] > 60 and clip.footage.info.hdr is None
 
 
 def test_a_fisheye_is_refused_however_it_is_declared(tmp_path, capsys):
@@ -309,9 +319,6 @@ def test_a_fisheye_is_refused_however_it_is_declared(tmp_path, capsys):
         model = tmp_path / f"model-{binary}"
         footage.save_colmap(model, C2W, binary=binary, model=("OPENCV_FISHEYE", 5), distortion=[0.1, 0, 0, 0])
         assert "is a fisheye" in refusal(capsys, source, model, *COLMAP, out=tmp_path)
-        footage.save_colmap(model, C2W, binary=binary, model=("OPENCV", 4), distortion=[0.1, 0, 0, 0])
-        check(imported(source, model, *COLMAP, name=model.name, out=tmp_path))
-        assert "distortion is dropped" in warnings(capsys)[0]
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv"])

@@ -1,10 +1,12 @@
 """Tables as people, spreadsheets and Windows save them: the same numbers, or a message that names the cause."""
 
+from pathlib import Path
+
 import footage
 import numpy as np
 import pytest
 
-from benchmarks.datasets.formats.lenses import read_intrinsics
+from benchmarks.datasets.formats.lenses import read_lenses
 from benchmarks.datasets.formats.poses import PoseOptions, read_poses
 from benchmarks.importing.one_clip import read_actions
 from memops import MemopsError
@@ -22,6 +24,10 @@ def file(tmp_path):
         return tmp_path / "table.csv"
 
     return file
+
+
+def read_intrinsics(path, size):
+    return read_lenses(path, size).intrinsics
 
 
 def poses(path, form, **options):
@@ -100,7 +106,16 @@ def test_colmap_and_transforms_as_windows_saves_them(encoding, newline, tmp_path
     ],
 )
 def test_a_header_of_poses_is_obeyed(text, file):
-    np.testing.assert_allclose(poses(file(text), "tum"), [POSE], atol=1e-12)
+    np.testing.assert_allclose(poses(file(text), "tum", camera_to_body=Path("identity")), [POSE], atol=1e-12)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le"])
+@pytest.mark.parametrize(
+    "header", ["t [µs],x,y,z,qx,qy,qz,qw", "t_µs,x,y,z,qx,qy,qz,qw", "t,x,y,z,qx,qy,qz,qw\nµs,m,m,m"]
+)
+def test_microseconds_are_read_in_any_encoding(header, encoding, file):
+    path = file(f"{header}\n0,1,2,3,0,0,0,1\n50000,1,2,3,0,0,0,1", encoding)
+    assert read_poses(path, PoseOptions(format="tum"), footage.SIZE).times.tolist() == pytest.approx([0, 0.05])
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,15 @@ from ..training.depth import estimated_depth
 from ..training.processes import choose_device
 from .camera_path import Journey, as_clip
 
+_ARROWS = 9
+
 
 @attrs.frozen(eq=False)
 class Generation:
-    """A generated video, with a camera for each of its frames. `picture` shows a path that was asked for."""
+    """A generated video, with a camera for each of its frames. `picture` shows a path that was asked for.
+
+    After a dry run, the video is not written.
+    """
 
     video: Path
     cameras: Cameras = attrs.field(repr=False)
@@ -68,7 +73,9 @@ def _depth(model: WorldModel, clip: Clip, spec: Spec, latents: int) -> Tensor:
 
 def _draw_path(clip: Clip, count: int, out: Path) -> Path:
     picture = out.with_name(f"{out.stem}-path.svg")
-    write_text(picture, charts.path_map(out.stem, clip.ground_path()[: clip.mark + count].tolist(), clip.mark))
+    points = clip.ground_path()[: clip.mark + count].tolist()
+    with_arrows = torch.linspace(clip.mark - 1, len(points) - 1, _ARROWS).round().long().unique().tolist()
+    write_text(picture, charts.path_map(out.stem, points, clip.mark, with_arrows))
     return picture
 
 
@@ -79,18 +86,24 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     clip_folder = journey.clip_folder
     found = resolved(attrs.evolve(request, perspective=request.perspective or _perspective_of(clip_folder)))
     spec, checkpoint, seed = found.spec, found.checkpoint, request.seed[0]
-    assert checkpoint is not None
-    row = rows.parse(checkpoint.config.memory.name, spec, checkpoint.config.memory)
-    rows.check_used([row], spec)
-    assert row.memory is not None
+    if checkpoint is None and not journey.dry_run:
+        raise MemopsError("generate needs a --checkpoint. To see the path alone, add --dry-run.")
     clip = as_clip(journey, spec)
     out = out if out.suffix.lower() == ".mp4" else out / "video.mp4"
     if clip_folder and out.resolve() == (clip_folder / "video.mp4").resolve():
         raise MemopsError(f"{out}: is the clip's own video. Use another --out.")
 
     count = spec.score.frames(len(clip) - clip.mark)
-    picture = _draw_path(clip, count, out) if journey.has_own_path else None
+    picture = _draw_path(clip, count, out) if journey.has_own_path or journey.dry_run else None
+    # A clip's own path gives a prediction, which starts at the mark. Any other opens with the frame that it leaves.
+    first = clip.mark - 1 if journey.has_own_path else clip.mark
+    planned = Generation(out, clip.cameras.take(slice(first, clip.mark + count)), picture)
+    if checkpoint is None or journey.dry_run:
+        return planned
 
+    row = rows.parse(checkpoint.config.memory.name, spec, checkpoint.config.memory)
+    rows.check_used([row], spec)
+    assert row.memory is not None
     model, device = checkpoint.load(spec.with_memory(row.memory)), choose_device(spec.run.device)
     codec = model.codec
     codec.device = device
@@ -105,10 +118,8 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     order = generation.Order(clip, context, count, _as_cached(texts[0])[None] if texts else None, partial)
     with inference(model, device, spec.train.bfloat16, spec.run.compile), bar("generating", total) as progress:
         (made,) = generation.generate(model, [order], seed=seed, save_every=spec.train.save_every, report=progress)
-    # A clip's own path gives a prediction, which starts at the mark. Any other opens with the frame that it leaves.
-    first = clip.mark - 1 if journey.has_own_path else clip.mark
     opening = clip.pixels(codec.size, first, clip.mark) if journey.has_own_path else ()
     frames = chain(opening, generation.decode(codec, latents, made.latents, clip.mark, count))
     generation.write_video(out, frames, clip, codec)
     partial.unlink()
-    return Generation(out, clip.cameras.take(slice(first, clip.mark + count)), picture)
+    return planned

@@ -34,7 +34,7 @@ def known(depth: np.ndarray) -> np.ndarray:
 def map_array(path: Path) -> np.ndarray:
     """The array of a .npy file, which is read from the disk only as it is used."""
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        return np.load(path, mmap_mode="r").view()
     except Exception as error:  # NumPy's, the system's, and those of the parser of its header
         raise MemopsError(f"{path}: is cut off, or is not a .npy file of numbers ({one_line(error)})") from None
 

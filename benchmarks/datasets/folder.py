@@ -17,6 +17,7 @@ class Folder(Dataset):
     """A root in MIND's layout. An exported built-in world keeps its label and its settings."""
 
     has_actions = True
+    takes_one_image = True
 
     def __init__(self, root: Path, perspective: str | None = None) -> None:
         super().__init__()
@@ -56,6 +57,7 @@ class Folder(Dataset):
 
 
 def one_clip(folder: Path, perspective: str, fov: float, needs_mark: bool = True) -> Clip:
+    """Load a clip to generate from, whose video need not go past its mark."""
     if not layout.is_clip(folder):
         raise MemopsError(f"{folder}: expected a clip, a folder with video.mp4 and action.json")
-    return load_clip(folder.resolve(), perspective, fov, needs_mark)
+    return load_clip(folder.resolve(), perspective, fov, needs_mark, needs_future=False)

@@ -14,7 +14,8 @@ from memops.interfaces import Size
 from memops.storage import read_json, write_json
 
 from . import depth, unreal, video
-from .clip import Clip, VideoFile
+from .clip import Clip, Footage, VideoFile
+from .context_only import ContextOnly
 
 KEYS = ("ws", "ad", "ud", "lr")
 CODES = (0, 1, 2)
@@ -157,21 +158,31 @@ def read_records(path: Path, perspective: str, default_lens: Sequence[float], ne
         raise MemopsError(f"{path}: {error}") from None
 
 
-def load_clip(folder: Path, perspective: str, fov: float = 90.0, needs_mark: bool = True) -> Clip:
-    """The clip in a folder, with its depth if it has any. A training clip needs no mark."""
+def load_clip(
+    folder: Path, perspective: str, fov: float = 90.0, needs_mark: bool = True, needs_future: bool = True
+) -> Clip:
+    """Load the clip in a folder, with its depth if it has any.
+
+    A training clip needs no mark. Without `needs_future`, the video may end at the mark, while the cameras go on.
+    """
     path = folder / "video.mp4"
     info = video.probe(path)
     default_lens = lens(fov, info.size, info.pixel_aspect)
     records = read_records(folder / "action.json", perspective, default_lens, needs_mark)
     count = len(records.cameras)
-    if info.frames < count or records.video_frames not in (None, info.frames):
+    lacks_future = not needs_future and info.frames == records.mark < count
+    known = records.mark if lacks_future else count
+    if not lacks_future and (info.frames < count or records.video_frames not in (None, info.frames)):
         raise MemopsError(
             f"{path}: has {info.frames} frames, and action.json has {records.video_frames or count} poses"
+            + ("" if needs_future else f". Give a frame for each pose, or only the first {records.mark}.")
         )
-    footage = VideoFile(path, info)
+    footage: Footage = VideoFile(path, info)
     if (folder / depth.FILE).exists():
-        depth.check(folder / depth.FILE, count)
-        footage = depth.VideoWithDepth(path, info, folder / depth.FILE, count)
+        depth.check(folder / depth.FILE, known)
+        footage = depth.VideoWithDepth(path, info, folder / depth.FILE, known)
+    if lacks_future:
+        footage = ContextOnly(footage, known=known, length=count, fps=info.fps)
     return Clip(folder.name, footage, records.cameras, records.actions, records.mark, records.caption, folder)
 
 

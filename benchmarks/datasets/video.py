@@ -21,6 +21,8 @@ from memops import MemopsError
 from memops.interfaces import Size
 from memops.storage import atomic, writing_to
 
+from . import hdr
+
 MAX_BYTES = 64 * 2**30
 MAX_FRAMES = 100_000
 MAX_SIDE = 8192
@@ -33,7 +35,6 @@ _THREADED_PIXELS = 2**18
 # FFmpeg's numbers for colour tags.
 _BT601, _LIMITED_RANGE, _FULL_RANGE = 6, 1, 2
 _OTHER_MATRICES = (1, 4, 7, 9)  # BT.709, FCC, SMPTE 240M and BT.2020
-_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 # FFmpeg chooses a demuxer by content, and some of them (playlists) open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,ogg,flv,gif", "protocol_whitelist": "file"}
 # Before version 19, PyAV refuses a video whose title is not UTF-8 unless told not to. Later ones have no switch.
@@ -106,7 +107,12 @@ def _by_its_tags(frame: Any, layout: str) -> np.ndarray:
 
 
 def _upright(frame: Any, stream: Any, background: Colour = WHITE) -> Tensor:
-    pixels = laid_over(_by_its_tags(frame, "rgba"), background) if _has_alpha(frame) else _by_its_tags(frame, "rgb24")
+    if curve := hdr.CURVES.get(stream.codec_context.color_trc):
+        pixels = hdr.tone_mapped(_by_its_tags(frame, "rgb48le"), curve, stream.codec_context.color_primaries)
+    elif _has_alpha(frame):
+        pixels = laid_over(_by_its_tags(frame, "rgba"), background)
+    else:
+        pixels = _by_its_tags(frame, "rgb24")
     return torch.from_numpy(np.rot90(pixels, _quarter_turns(frame, stream)).copy())
 
 
@@ -132,7 +138,7 @@ def probe(path: Path) -> VideoInfo:
             size=(height, width),
             fps=Fraction(stream.average_rate or _USUAL_RATE).limit_denominator(1001),
             pixel_aspect=1 / aspect if _quarter_turns(first, stream) % 2 else aspect,
-            hdr=_HDR_TRANSFERS.get(stream.codec_context.color_trc),
+            hdr=hdr.CURVES.get(stream.codec_context.color_trc),
             has_alpha=_has_alpha(first),
         )
 

@@ -1,5 +1,6 @@
 """Other tools' depth maps, as a map in metres for each frame."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,16 +10,22 @@ import torch
 from torch import Tensor
 
 from memops import MemopsError
+from memops.interfaces import Size
 
-from ..datasets import depth, layout
-from ..datasets.formats import images, lenses, order, units
+from ..datasets import depth
+from ..datasets.formats import order, units
+from ..datasets.formats.lens_choice import is_sideways
+from ..datasets.formats.trajectory import nearest
 from ..support.messages import log
 from . import pairing, timing
+from .depth_files import StoredMaps
 from .sources import Source
 
 AS_POSES = "poses"
 _NO_READING = 2**16 - 1
 """What 7-Scenes writes where its sensor saw nothing."""
+_SEVEN_SCENES = re.compile(r"frame-[0-9]{6}\.depth\.png")
+_SAME_SHAPE = 1.05
 
 
 @attrs.frozen
@@ -38,30 +45,11 @@ class DepthUnit:
         return self.length * pose_scale if self.of_poses else self.length
 
 
-def _read_file(path: Path) -> np.ndarray:
-    if path.suffix.lower() == ".npy":
-        values = depth.map_array(path)
-    else:
-        with images.opened(path) as image:
-            values = np.array(image)
-    if values.squeeze().ndim != 2 or values.dtype.kind not in "fiu":
-        raise MemopsError(f"{path}: holds {values.dtype} of shape {list(values.shape)}, not one depth map")
-    return values.squeeze()
-
-
-def _find(folder: Path) -> list[Path]:
-    arrays = [path for path in layout.visible(folder) if path.suffix.lower() == ".npy"]
-    files = order.largest_series(arrays + [path for path in images.find(folder) if images.is_depth(path)])
-    if not files:
-        raise MemopsError(f"{folder}: has no numbered depth maps: .npy, 16-bit PNG, or TIFF. 8 bits are too coarse.")
-    return files
-
-
 def _match(source: Source, count: int, numbers: np.ndarray | None, path: Path) -> dict[int, int]:
     """The map of each of the source's frames that has one."""
     frames = source.numbers
     if frames is not None and numbers is not None and order.are_times(frames) and order.are_times(numbers):
-        closest = timing.nearest(frames, numbers)
+        closest = nearest(frames, numbers)
         near = np.abs(numbers[closest] - frames) <= timing.step(frames) / 2
         return {int(frame): int(closest[frame]) for frame in np.flatnonzero(near)}
     if source.images is not None and (found := pairing.by_number(frames, numbers)):
@@ -71,24 +59,15 @@ def _match(source: Source, count: int, numbers: np.ndarray | None, path: Path) -
     return {frame: frame for frame in range(count)}
 
 
-def _stored_maps(path: Path, source: Source, chosen: np.ndarray) -> Iterator[np.ndarray]:
-    """A map for each chosen frame, as it is stored. A frame that has none gets zeros."""
-    if path.is_dir():
-        files = _find(path)
-        matched = _match(source, len(files), order.numbers_in([file.stem for file in files]), path)
-    else:
-        stack = depth.map_array(path)
-        if stack.ndim != 3 or stack.dtype.kind not in "fiu":
-            raise MemopsError(f"{path}: holds {stack.dtype} of shape {list(stack.shape)}, not [frames, height, width]")
-        matched = _match(source, len(stack), None, path)
+def _of_frames(stored: StoredMaps, path: Path, source: Source, chosen: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a map for each chosen frame, as it is stored. A frame that has none gets zeros."""
+    files, read = stored.files, stored.read
+    matched = _match(source, stored.count, order.numbers_in([file.stem for file in files]), path)
     present = [matched[frame] for frame in chosen if frame in matched]
     if not present:
         raise MemopsError(f"{path}: none of its depth maps has the number or time of a frame of {source.path}")
     if len(present) < len(chosen):
         log.warning(f"{path}: {len(chosen) - len(present)} of {len(chosen)} frames have no depth map")
-
-    def read(index: int) -> np.ndarray:
-        return _read_file(files[index]) if path.is_dir() else stack[index]
 
     first = read(present[0])
     for frame in chosen:
@@ -99,24 +78,37 @@ def _stored_maps(path: Path, source: Source, chosen: np.ndarray) -> Iterator[np.
         yield values
 
 
+def why_unregistered(stored: StoredMaps, unit: DepthUnit | None, source: Source, size: Size) -> str | None:
+    """Say what shows that a sensor beside the colour camera took these maps, if anything does."""
+    if stored.files and _SEVEN_SCENES.fullmatch(name := stored.files[0].name):
+        if source.images is None or source.images.files[0].name.endswith(".color.png"):
+            return f"{name} is named as in 7-Scenes, whose depth is from another camera than its colour"
+        return None
+    first = stored.read(0)
+    is_measured = first.dtype.kind != "f" and unit is not None and not unit.of_poses
+    height, width = first.shape
+    stretch = width / height / (size[1] / size[0] * float(source.info.pixel_aspect))
+    if is_measured and not 1 / _SAME_SHAPE < stretch < _SAME_SHAPE and not is_sideways(first.shape, size):
+        return f"its maps are {width}×{height} and the frames {size[1]}×{size[0]}, so they show another view"
+    return None
+
+
 def read_depth(
-    path: Path, unit: DepthUnit | None, source: Source, chosen: np.ndarray, pose_scale: float
+    stored: StoredMaps, path: Path, unit: DepthUnit | None, source: Source, chosen: np.ndarray, pose_scale: float
 ) -> Iterator[Tensor]:
-    """Maps [h, w] in metres, from a folder or from one .npy file. With no `unit`, they are in the poses' unit."""
-    if not path.exists():
-        raise MemopsError(f"{path}: no such file or folder")
+    """Yield maps [h, w] in metres. With no `unit`, they are stored in the poses' unit."""
     scale = pose_scale if unit is None else unit.metres(pose_scale)
     size = source.keeping(chosen).info.size
     medians = []
-    for values in _stored_maps(path, source, chosen):
+    for values in _of_frames(stored, path, source, chosen):
         if values.dtype.kind != "f":
             if unit is None:
                 raise MemopsError(
                     f"{path}: holds whole numbers, which do not state their unit. Add --depth-units: "
-                    "mm for ScanNet and 7-Scenes, 1/5000 for TUM."
+                    "mm for ScanNet, 1/5000 for TUM."
                 )
             values = np.where(values == _NO_READING, 0, values)
-        if lenses.is_sideways(values.shape, size):
+        if is_sideways(values.shape, size):
             raise MemopsError(
                 f"{path}: its maps are {values.shape[1]}×{len(values)}, and the frames {size[1]}×{size[0]}"
             )

@@ -19,9 +19,9 @@ from ..datasets.formats.headers import Column
 from ..datasets.formats.tables import read_table
 from ..datasets.records import CODES, KEYS, load_clip, write_records
 from ..support.messages import log
-from . import agreement
+from . import agreement, depth_files
 from .cameras import PosedFrames, pose_frames
-from .depth_maps import read_depth
+from .depth_maps import read_depth, why_unregistered
 from .request import BOTH, ImportRequest
 
 _KEY_COLUMNS = [Column(key, key) for key in KEYS]
@@ -46,7 +46,9 @@ def read_actions(path: Path) -> np.ndarray:
 def _actions(path: Path | None, posed: PosedFrames) -> Tensor:
     """The table has a row for each frame of the source, or for each that has a pose."""
     count, total = len(posed.chosen), posed.source.info.frames
-    codes = np.zeros((count, len(KEYS)), np.int64) if path is None else read_actions(path)
+    if path is None:
+        return torch.from_numpy(np.zeros((count, len(KEYS)), np.int64) if posed.actions is None else posed.actions)
+    codes = read_actions(path)
     if len(codes) not in (count, total):
         raise MemopsError(f"{path}: has {len(codes)} rows, and there are {total} frames")
     return torch.from_numpy(codes if len(codes) == count else codes[posed.chosen])
@@ -67,7 +69,7 @@ def _plan(request: ImportRequest, count: int) -> list[Imported]:
 def _warn_of_pixels(request: ImportRequest, posed: PosedFrames) -> None:
     source = posed.source
     if source.info.hdr:
-        log.warning(f"{agreement.hdr_warning(source.path, source.info.hdr)}")
+        log.info(f"note: {source.path}: is HDR ({source.info.hdr}), and is tone-mapped")
     if request.background is None:
         files = [source.images.files[frame] for frame in posed.chosen] if source.images else []
         if source.info.has_alpha or any(map(images.is_transparent, files)):
@@ -75,22 +77,45 @@ def _warn_of_pixels(request: ImportRequest, posed: PosedFrames) -> None:
 
 
 def _write_video(path: Path, posed: PosedFrames) -> None:
-    source, frames = posed.source, posed.source.frames(posed.chosen)
-    if source.can_be_copied(posed.chosen):
+    source, frames = posed.source, posed.frames()
+    if source.can_be_copied(posed.chosen) and not posed.undistortion:
         deque(frames, maxlen=0)  # decoded once, so that damage is found now and not during training
         shutil.copyfile(source.path, path)
     else:
         video.write(path, frames, source.info.fps, lossless=True)
 
 
+def _write_depth(path: Path, given: Path, request: ImportRequest, posed: PosedFrames) -> None:
+    """Write the maps in `given`, unless they are not those of the frames' own camera."""
+    unit, source, chosen = request.depth_units, posed.source, posed.chosen
+    if request.pose_options.step and unit and not unit.of_poses:
+        raise MemopsError(
+            f"{given}: --step gives the poses a scale of their own, which depth in metres would not fit. "
+            "Give --units for the poses, or a --depth-units in the poses' unit, such as poses/1000."
+        )
+    with depth_files.opened(given) as stored:
+        if posed.format == "spatialvid" and stored.files and stored.files[0].suffix == ".exr":
+            raise MemopsError(f"{given}: SpatialVID stores inverse depth, of only some frames. Leave out --depth.")
+        cause = (
+            None
+            if request.depth_registered
+            else why_unregistered(stored, unit, source, source.keeping(chosen).info.size)
+        )
+        if cause:
+            log.warning(
+                f"{given}: the depth is left out, since it is not registered to the frames: {cause}. "
+                "If it is registered, add --depth-registered."
+            )
+            return
+        maps = read_depth(stored, given, unit, source, chosen, posed.scale)
+        depth.write(path, posed.undistortion.depth(maps) if posed.undistortion else maps, len(chosen))
+        deque(maps, maxlen=0)  # the reader judges the maps once it has seen them all
+
+
 def _write_footage(folder: Path, request: ImportRequest, posed: PosedFrames) -> None:
     folder.mkdir()
     if request.depth is not None:
-        if request.pose_options.step and request.depth_units and not request.depth_units.of_poses:
-            log.warning(f"{request.depth}: --step gives the poses a scale of their own, which this depth will not fit")
-        maps = read_depth(request.depth, request.depth_units, posed.source, posed.chosen, posed.scale)
-        depth.write(folder / depth.FILE, maps, len(posed.chosen))
-        deque(maps, maxlen=0)  # the reader judges the maps once it has seen them all
+        _write_depth(folder / depth.FILE, request.depth, request, posed)
     _write_video(folder / "video.mp4", posed)
 
 

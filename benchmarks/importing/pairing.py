@@ -23,6 +23,9 @@ _SLOWEST_LOG = 2.0
 
 def _in_order(source: Source, poses: Poses, path: Path, hint: str = "") -> Paired:
     if source.info.frames != len(poses.c2w):
+        every, rest = divmod(source.info.frames - 1, max(len(poses.c2w) - 1, 1))
+        if every > 1 and not rest and not hint:
+            hint = f". If each pose stands for {every} frames, add --frames-per-pose {every}."
         raise MemopsError(
             f"{source.path}: has {source.info.frames} frames, and {path} has {len(poses.c2w)} poses{hint}"
         )
@@ -141,18 +144,24 @@ def _from_start(source: Source, poses: Poses, path: Path, start_time: float) -> 
 
 def _by_time(source: Source, poses: Poses, path: Path, video_clock: bool) -> Paired:
     assert poses.times is not None
-    log, numbers = poses.times, source.numbers
-    same_count = source.info.frames == len(log)
+    stamps, numbers = poses.times, source.numbers
+    same_count = source.info.frames == len(stamps)
     if numbers is not None and order.are_times(numbers):
-        times = timing.on_clock_of(numbers, log)
-        if times is not None or not same_count:
-            return _at_times(source, poses, numbers if times is None else times, path)
-        log.warning(f"{path}: its times are not those in the images' names, so poses and frames are paired in order")
+        times = timing.on_clock_of(numbers, stamps)
+        if times is not None:
+            return _at_times(source, poses, times, path)
+        if not timing.differ_by_an_offset(numbers, stamps):
+            raise MemopsError(
+                f"{path}: its times, {stamps[0]:.3f} to {stamps[-1]:.3f}, are not those in the images' names, "
+                f"{numbers[0]:.3f} to {numbers[-1]:.3f}, and no one offset makes them so. Give the first frame's time "
+                "as --start-time; or add --in-order, if there is a pose for each image."
+            )
+        log.info(f"note: {path}: its times are those in the images' names, but for one offset")
     if not same_count and video_clock and source.images is None:
         seconds = source.seconds()
-        if log[-1] <= seconds[-1] + timing.step(seconds):
+        if stamps[-1] <= seconds[-1] + timing.step(seconds):
             return _at_times(source, poses, seconds, path)
-    if not same_count and numbers is not None and _are_keyframes(log, numbers):
+    if not same_count and numbers is not None and _are_keyframes(stamps, numbers):
         log.info(f"note: {path}: its times are whole numbers, and are taken as the numbers of frames")
         return _at_times(source, poses, numbers, path)
     hint = ". To match them by time, name the images by their times, or give the first frame's time as --start-time."

@@ -9,6 +9,7 @@ from memops import MemopsError
 from memops.interfaces import Size
 
 from ..datasets import layout, video
+from ..datasets.formats.lens_choice import LensOptions
 from ..datasets.formats.poses import PoseOptions
 from .depth_maps import DepthUnit
 
@@ -26,12 +27,14 @@ class ImportRequest:
     pose_options: PoseOptions
     out: Path
     start_time: float | None = None
+    in_order: bool = False
     intrinsics: Path | None = None
     intrinsics_size: Size | None = None
     fov: float | None = None
     actions: Path | None = None
     depth: Path | None = None
     depth_units: DepthUnit | None = None
+    depth_registered: bool = False
     exif: str | None = None
     """`obey` or `ignore`. By default, as the tools of the pose format do."""
     background: video.Colour | None = None
@@ -43,14 +46,17 @@ class ImportRequest:
     caption: str | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.fov is not None and not 1 <= self.fov <= 179:
-            raise MemopsError(f"--fov must be between 1 and 179 degrees, not {self.fov:g}")
+        _ = self.lens_options
+        if self.in_order and self.start_time is not None:
+            raise MemopsError("--in-order and --start-time both say how to pair poses with frames. Give one of them.")
         if self.start_time is not None and not math.isfinite(self.start_time):
             raise MemopsError(f"--start-time must be a number of seconds, not {self.start_time}")
-        if self.depth_units is not None and self.depth is None:
-            raise MemopsError("--depth-units needs --depth")
-        if self.intrinsics_size is not None and self.fov is not None:
-            raise MemopsError("--fov holds at any size. Leave out --intrinsics-size.")
+        if (self.depth_units is not None or self.depth_registered) and self.depth is None:
+            raise MemopsError("--depth-units and --depth-registered need --depth")
+
+    @property
+    def lens_options(self) -> LensOptions:
+        return LensOptions(intrinsics=self.intrinsics, intrinsics_size=self.intrinsics_size, fov=self.fov)
 
     def folders(self) -> dict[str, Path]:
         """Where the clip goes, by split."""

@@ -63,7 +63,8 @@ class Source:
     def can_be_copied(self, chosen: np.ndarray) -> bool:
         """Whether the file can be a clip's video as it is, which loses nothing and is far smaller."""
         whole = len(chosen) == self.info.frames
-        return self.images is None and self.path.suffix.lower() in _MP4_FAMILY and whole and not self.info.has_alpha
+        is_plain = not self.info.has_alpha and not self.info.hdr
+        return self.images is None and self.path.suffix.lower() in _MP4_FAMILY and whole and is_plain
 
 
 def _colour_images(folder: Path) -> list[Path]:

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import attrs
 import numpy as np
-from scipy.spatial.transform import Rotation, Slerp
 
 from memops import MemopsError
 
-from ..datasets.formats.trajectory import Poses
+from ..datasets.formats.trajectory import Poses, interpolated, nearest
 
 _UNIT_RATIOS = [1000.0**power for power in range(-3, 4)]
 _ROUNDING = 0.1
@@ -16,6 +15,9 @@ _ROUNDING = 0.1
 _GAP_POSES, _GAP_FRAMES = 5, 3
 """A log has a gap where it skips this many of its own steps, and this many frames."""
 _MOST_REPEATS = 0.1
+_MOST_FRAMES_A_POSE = 200
+_JITTER = 0.25
+"""Two clocks of the same frames differ by one offset, to within this share of a step."""
 
 
 def step(times: np.ndarray) -> float:
@@ -36,14 +38,21 @@ def on_clock_of(frames: np.ndarray, log: np.ndarray) -> np.ndarray | None:
         lengths = (np.ptp(times) + step(times)) / (np.ptp(log) + step(log))
         return float(abs(np.log(rates)) + abs(np.log(lengths)))
 
-    candidates = [frames * ratio for ratio in _UNIT_RATIOS]
-    meeting = [times for times in candidates if times.min() <= log.max() and times.max() >= log.min()]
-    return min(meeting, key=mismatch, default=None)
+    def meets(ratio: float) -> bool:
+        """In a wrong unit, a whole clip can fall between two poses, or a whole log between two frames."""
+        times = frames * ratio
+        is_likely = ratio == 1 or (step(log) < _MOST_FRAMES_A_POSE * step(times) and step(times) <= np.ptp(log))
+        return bool(is_likely and times.min() <= log.max() and times.max() >= log.min())
+
+    return min((frames * ratio for ratio in _UNIT_RATIOS if meets(ratio)), key=mismatch, default=None)
 
 
-def nearest(times: np.ndarray, log: np.ndarray) -> np.ndarray:
-    """For each time, the index of the closest one in a sorted log."""
-    return np.searchsorted((log[:-1] + log[1:]) / 2, times)
+def differ_by_an_offset(frames: np.ndarray, log: np.ndarray) -> bool:
+    """Tell whether these are the same moments, on clocks that may have other starts and other units."""
+    if len(frames) != len(log):
+        return False
+    drifts = ((frames - frames[0]) * ratio - (log - log[0]) for ratio in _UNIT_RATIOS)
+    return any(np.abs(drift - np.median(drift)).max() <= _JITTER * step(log) for drift in drifts)
 
 
 def interpolate(poses: Poses, times: np.ndarray, path: Path) -> tuple[np.ndarray, Poses]:
@@ -66,8 +75,4 @@ def interpolate(poses: Poses, times: np.ndarray, path: Path) -> tuple[np.ndarray
         return covered, poses.take(covered)
 
     at = times[covered].clip(log[0], log[-1])
-    c2w = np.tile(np.eye(4), (len(at), 1, 1))
-    c2w[:, :3, :3] = Slerp(log, Rotation.from_matrix(poses.c2w[:, :3, :3]))(at).as_matrix()
-    for axis in range(3):
-        c2w[:, axis, 3] = np.interp(at, log, poses.c2w[:, axis, 3])
-    return covered, attrs.evolve(poses.take(closest[covered]), c2w=c2w, times=at)
+    return covered, attrs.evolve(interpolated(poses, log, at), times=at)

@@ -3,26 +3,27 @@
 from argparse import ArgumentParser, Namespace
 
 from ..commands.api import generate
+from ..commands.camera_path import describe_path
 from . import flags
 from .import_ import add_pose_flags
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    flags.add_checkpoint(parser, required=True)
+    flags.add_checkpoint(parser, required=False)
     add("--image", type=flags.path, metavar="FILE", help="the frame to start from")
     add("--clip", type=flags.path, metavar="DIR", help="holds video.mp4 and action.json; its context is the start")
     add("--keys", metavar="KEYS", help='as in "w*8,w+left*4", of w, s, a, d, up, down, left, right and wait')
     add("--path", type=flags.path, metavar="FILE|DIR", help="poses to follow; the first is where the start stands")
-    add_pose_flags(parser, required=False)
+    add_pose_flags(parser)
     add("--absolute", action="store_true", help="the path is in the clip's own world, and is not moved")
     add("--turn", type=float, metavar="DEGREES", help="how far a key turns in a frame, as --step is how far it moves")
     add("--orbit", type=float, metavar="METRES", help="how far a third-person camera is behind what it turns about")
     add("--idle", action="store_true", help="give the model cameras alone, if it was trained without keys")
-    add("--fov", type=float, metavar="DEGREES", help="the image's horizontal field of view (default: 90)")
     add("--fps", type=float, help="of the video")
     add("--caption", help="for a backbone that reads text")
     add("--seed", type=int, default=0, metavar="N")
+    add("--dry-run", action="store_true", help="draw the path and describe it, and generate nothing")
     add("--out", type=flags.path, required=True, metavar="FILE.mp4|DIR")
     flags.add_computing(parser)
     flags.add_settings(parser)
@@ -32,5 +33,5 @@ def add_flags(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     made = generate(**flags.options(args))
     drawn = f". Its path is drawn in {made.picture}" if made.picture else ""
-    print(f"{made.video}: {len(made.cameras)} frames{drawn}")
+    print(f"{'dry run' if args.dry_run else made.video}: {describe_path(made.cameras)}{drawn}")
     return 0

@@ -1,15 +1,15 @@
 """Turn a video or a folder of images, with poses, into a clip; or a folder of them into clips."""
 
-import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import attrs
 from PIL import ImageColor
 
-from memops.interfaces import Size
-
 from ..datasets import layout, video
-from ..datasets.formats.poses import FORMATS, PoseOptions
+from ..datasets.formats.euler import ANGLES
+from ..datasets.formats.known import FORMATS
+from ..datasets.formats.lens_choice import parse_size
+from ..datasets.formats.poses import PoseOptions
 from ..datasets.formats.trajectory import AXES
 from ..importing import batch
 from ..importing.depth_maps import DepthUnit
@@ -17,12 +17,6 @@ from ..importing.one_clip import Imported, import_clip
 from ..importing.request import BOTH, SPLITS, ImportRequest
 from ..support.messages import log
 from . import flags
-
-
-def _size(text: str) -> Size:
-    if not (match := re.fullmatch(r"([1-9][0-9]*)[x×]([1-9][0-9]*)", text.lower())):
-        raise ArgumentTypeError(f"expected a width and a height, such as 518x392, not '{text}'")
-    return int(match[2]), int(match[1])
 
 
 def _colour(text: str) -> video.Colour:
@@ -33,15 +27,21 @@ def _colour(text: str) -> video.Colour:
     return red, green, blue
 
 
-def add_pose_flags(parser: ArgumentParser, required: bool) -> None:
-    """The flags that say how to read a pose file."""
+def add_pose_flags(parser: ArgumentParser) -> None:
+    """Add the flags that say how to read a pose file, and what the lens is."""
     add = parser.add_argument
-    add("--format", choices=list(FORMATS), required=required, help="of the poses")
+    add("--format", choices=list(FORMATS), help="of the poses, where their file does not show it")
     add("--axes", choices=list(AXES), help="the camera's axes; matrices need this")
     add("--world-to-camera", action="store_true", help="the matrices are not camera-to-world")
     add("--units", help="of the poses: m, cm, mm, or the metres in one unit")
     add("--step", type=float, metavar="METRES", help="for poses with no metric scale: the typical move a frame")
-    add("--camera-to-body", type=flags.path, metavar="FILE", help="a 4×4 matrix, if the poses are a robot's or a rig's")
+    add("--camera-to-body", type=flags.path, metavar="FILE", help="a sensor.yaml or 4×4 matrix, for a robot's poses")
+    add("--camera", metavar="NAME", help="the poses to take, from a file that has several")
+    add("--angles", choices=list(ANGLES), help="the order of a file's three angles")
+    add("--frames-per-pose", type=flags.positive, metavar="N", help="interpolate a file that poses every Nth frame")
+    add("--intrinsics", type=flags.path, metavar="FILE", help="a 3×3 matrix, fx fy cx cy, or a calibration file")
+    add("--intrinsics-size", metavar="WxH", help="the size that the lens is for (default: the frames')")
+    add("--fov", type=float, metavar="DEGREES", help="the horizontal field of view, in place of any lens")
 
 
 def pose_options(args: Namespace) -> PoseOptions:
@@ -52,15 +52,18 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=flags.path, help="a video, a folder of images, a folder of either, or a path with {clip} in it")
     add("--poses", type=flags.path, required=True, metavar="FILE|DIR")
-    add_pose_flags(parser, required=True)
+    add_pose_flags(parser)
     add("--start-time", type=float, metavar="SECONDS", help="the first frame's time in the log of poses")
-    lens = parser.add_mutually_exclusive_group()
-    lens.add_argument("--intrinsics", type=flags.path, metavar="FILE", help="a 3×3 matrix, or fx fy cx cy, in pixels")
-    lens.add_argument("--fov", type=float, help="the horizontal field of view, in degrees")
-    add("--intrinsics-size", type=_size, metavar="WxH", help="the size that the lens is for (default: the frames')")
+    add("--in-order", action="store_true", help="pair poses with frames in order, whatever their names and times")
     add("--actions", type=flags.path, metavar="FILE", help="a row of ws ad ud lr codes a frame")
-    add("--depth", type=flags.path, metavar="DIR|FILE", help="z-depth: a 16-bit PNG or a .npy a frame, or one .npy")
+    add(
+        "--depth",
+        type=flags.path,
+        metavar="DIR|FILE",
+        help="z-depth: a folder or zip of maps, or one array",
+    )
     add("--depth-units", metavar="UNITS", help="as --units, or poses, or poses/1000 (default, for floats: poses)")
+    add("--depth-registered", action="store_true", help="the depth is from the frames' own view, whatever its look")
     add("--exif", choices=("obey", "ignore"), help="the images' orientation (default: as the format's tools do)")
     add("--background", type=_colour, metavar="COLOUR", help="under what is transparent (default: white)")
     add("--mark-time", type=int, metavar="N", help="how many frames are context (default: two thirds)")
@@ -75,6 +78,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def _request(args: Namespace) -> ImportRequest:
     fields = {name: value for name, value in vars(args).items() if name in attrs.fields_dict(ImportRequest)}
     fields["depth_units"] = None if args.depth_units is None else DepthUnit.parse(args.depth_units)
+    fields["intrinsics_size"] = parse_size(args.intrinsics_size)
     return ImportRequest(pose_options=pose_options(args), **fields)
 
 

@@ -1,1 +1,1 @@
-"""A reader for each format of poses. `poses.FORMATS` lists them."""
+"""Readers of other tools' poses, lenses and images. `known.FORMATS` lists the formats, and `poses` reads any."""

@@ -1,6 +1,6 @@
 """NumPy's .npy and .npz files. Nothing here reads a pickle."""
 
-import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +17,13 @@ def is_array_file(path: Path) -> bool:
 
 
 def _members(path: Path) -> dict[str, np.ndarray]:
-    """An archive may also hold the frames, or Python objects. Those are passed over."""
+    """Read an archive's arrays, passing over Python objects and anything as large as the frames."""
     found = {}
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            if member.file_size > MAX_TEXT_BYTES:
-                continue
-            with archive.open(member) as file:
-                try:
-                    found[member.filename.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
-                except ValueError:
-                    continue
+    with path.open("rb") as file, np.load(file) as archive:
+        for member in archive.zip.infolist():
+            if member.file_size <= MAX_TEXT_BYTES:
+                with suppress(ValueError):
+                    found[member.filename.removesuffix(".npy")] = np.asarray(archive[member.filename])
     return found
 
 

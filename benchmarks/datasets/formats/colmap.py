@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import attrs
 import numpy as np
 
 from memops import MemopsError
@@ -14,9 +13,9 @@ from memops.interfaces import Size
 
 from .. import layout
 from . import order
-from .lenses import DISTORTED, refusal
+from .lenses import coefficients, refusal
 from .text import is_comment, numbers, read_lines
-from .trajectory import Convention, Poses, from_quaternions
+from .trajectory import Lenses, Poses, Reading, from_quaternions
 
 
 class _Pinhole(NamedTuple):
@@ -24,7 +23,7 @@ class _Pinhole(NamedTuple):
     parameters: int
 
 
-PINHOLES = {
+_PINHOLES = {
     "SIMPLE_PINHOLE": _Pinhole(focals=1, parameters=3),
     "PINHOLE": _Pinhole(focals=2, parameters=4),
     "SIMPLE_RADIAL": _Pinhole(focals=1, parameters=4),
@@ -49,7 +48,7 @@ _MODELS = (
 """In the order of their numbers in binary files."""
 _POINT_BYTES = 24
 _LONGEST_NAME = 4096
-_CONVENTION = Convention(world_to_camera=True)
+_READING = Reading(world_to_camera=True)
 
 
 class _Image(NamedTuple):
@@ -62,13 +61,13 @@ class _Image(NamedTuple):
 class _Camera(NamedTuple):
     lens: np.ndarray
     size: Size
-    distorted: bool
+    distortion: np.ndarray
 
 
 def _pinhole(model: str, where: str) -> _Pinhole:
-    if model not in PINHOLES:
+    if model not in _PINHOLES:
         raise MemopsError(f"{where}: {refusal(model)}")
-    return PINHOLES[model]
+    return _PINHOLES[model]
 
 
 def _camera(model: str, values: Sequence[float], where: str) -> _Camera:
@@ -82,7 +81,7 @@ def _camera(model: str, values: Sequence[float], where: str) -> _Camera:
     if min(fx, fy) <= 0:
         raise MemopsError(f"{where}: the focal length is not positive")
     lens = np.array([fx / width, fy / height, cx / width, cy / height])
-    return _Camera(lens, (int(height), int(width)), any(distortion))
+    return _Camera(lens, (int(height), int(width)), coefficients(distortion, where))
 
 
 def _text_images(path: Path) -> Iterator[_Image]:
@@ -160,9 +159,7 @@ def _images_file(path: Path) -> Path:
     raise MemopsError(f"{path}: has no images.txt or images.bin")
 
 
-def read_colmap(
-    path: Path, convention: Convention = _CONVENTION, size: Size | None = None, lenses: bool = True
-) -> Poses:
+def read_colmap(path: Path, reading: Reading = _READING, lenses: bool = True) -> Poses:
     """A model's images in the order of their names, with the `lenses` of the cameras file beside them."""
     path = _images_file(path)
     binary = path.suffix.lower() == ".bin"
@@ -171,7 +168,7 @@ def read_colmap(
         raise MemopsError(f"{path}: has no images")
     rows = np.array([image.pose for image in images])
     matrices = from_quaternions(rows[:, [1, 2, 3, 0]], rows[:, 4:], path)
-    poses = Poses(c2w=convention.to_c2w(matrices, path), names=[image.name for image in images])
+    poses = Poses(c2w=reading.to_c2w(matrices, path), names=[image.name for image in images])
 
     beside = path.with_name("cameras.bin" if binary else "cameras.txt")
     if not lenses or not beside.exists():
@@ -180,9 +177,4 @@ def read_colmap(
     if unknown := {image.camera for image in images} - set(cameras):
         raise MemopsError(f"{beside}: has no camera {min(unknown):g}")
     used = [cameras[image.camera] for image in images]
-    return attrs.evolve(
-        poses,
-        intrinsics=np.stack([camera.lens for camera in used]),
-        lens_sizes=np.array([camera.size for camera in used]),
-        warnings=[DISTORTED] if any(camera.distorted for camera in used) else [],
-    )
+    return poses.with_lenses(Lenses(*map(np.array, zip(*used))), beside)

@@ -76,12 +76,16 @@ class Header:
         return rest
 
 
+def _lowered(cell: str) -> str:
+    return cell.lower().replace("\N{MICRO SIGN}s", "us").replace("\N{GREEK SMALL LETTER MU}s", "us")
+
+
 def parse(text: str) -> Header:
     if is_comment(text):
         text = re.sub(r'^(\s*"?)#+ *', r"\1", text)
     titles, units = [], []
     for cell in split(_BRACKETED.sub(r"[\1]", text)):  # joined to its title, a unit is no cell of its own
-        match = _WITH_UNIT.fullmatch(cell.lower())
+        match = _WITH_UNIT.fullmatch(_lowered(cell))
         assert match is not None
         titles.append(re.sub(r"[\W_]", "", match[1]))
         units.append(match[2] or match[3] or "")
@@ -107,7 +111,7 @@ def _with_units_below(header: Header, lines: Sequence[str]) -> Header:
     units = list(header.units)
     for text in lines:
         if not is_comment(text):
-            cells = [cell.strip("[]()").lower() for cell in split(text)]
+            cells = [_lowered(cell.strip("[]()")) for cell in split(text)]
             for place, cell in enumerate(cells[: len(units)]):
                 if re.fullmatch(_UNITS, cell):
                     units[place] = cell

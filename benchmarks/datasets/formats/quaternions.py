@@ -1,15 +1,15 @@
-"""A position and a quaternion a line: TUM's and EuRoC's logs, with a time, and TartanAir's, without."""
+"""A position and a quaternion a row: with a time in TUM's and EuRoC's logs, and with none in others."""
 
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from memops import MemopsError
-from memops.interfaces import Size
 
 from .headers import Column
 from .tables import read_table
-from .trajectory import Convention, Poses, from_quaternions
+from .trajectory import Poses, Reading, from_quaternions
 from .units import METRES
 
 # Beside the short titles, these are EuRoC's and those of ROS's exports.
@@ -22,11 +22,8 @@ _POSE = (
     Column("qw", _ROTATION + "?w"),  # tools differ on whether it comes first or last
 )
 _EUROC_TITLE = "prsrx"
-_BODY = (
-    "its header is EuRoC's, whose poses are the body's and not the camera's. "
-    "Add --camera-to-body FILE, with the 4×4 matrix T_BS from the camera's sensor.yaml."
-)
-_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
+_SECONDS = {"ms": 1e-3, "msec": 1e-3, "us": 1e-6, "usec": 1e-6, "ns": 1e-9, "nsec": 1e-9}
+FRAME_NUMBERS = "indexes.txt"
 _LATEST_SECONDS = 1e10
 """Since 1970. A larger time is in a finer unit."""
 
@@ -49,24 +46,34 @@ def _seconds(times: np.ndarray, unit: str) -> np.ndarray:
     return times
 
 
-def read_tum(path: Path, convention: Convention, size: Size) -> Poses:
+def read_tum(path: Path, reading: Reading) -> Poses:
     """`timestamp tx ty tz qx qy qz qw` a line, or the columns that a header names."""
-    table = read_table(path, (8,), (_TIME, *_POSE))
+    table = read_table(path, (8,), (_TIME, *_POSE), is_path=reading.is_path)
     times, positions, quaternions = table.values[:, 0], table.values[:, 1:4], table.values[:, 4:]
     if (back := np.diff(times) < 0).any():
         raise MemopsError(f"{path}: the timestamp of pose {back.argmax() + 1} is before that of the one above it")
-    of_body = table.titles[1] == _EUROC_TITLE and convention.camera_to_body is None
     return Poses(
-        c2w=convention.to_c2w(from_quaternions(quaternions, positions, path), path),
+        c2w=reading.to_c2w(from_quaternions(quaternions, positions, path), path),
         unit=_length_unit(table.units[1:4], path),
         times=_seconds(times, table.units[0]),
-        warnings=[_BODY] if of_body else [],
+        of_body=table.titles[1] == _EUROC_TITLE,
     )
 
 
-def read_tartanair(path: Path, convention: Convention, size: Size) -> Poses:
+def read_untimed(path: Path, reading: Reading) -> Poses:
     """`tx ty tz qx qy qz qw` a line."""
-    table = read_table(path, (7,), _POSE)
+    table = read_table(path, (7,), _POSE, is_path=reading.is_path)
     positions, quaternions = table.values[:, :3], table.values[:, 3:]
-    c2w = convention.to_c2w(from_quaternions(quaternions, positions, path), path)
+    c2w = reading.to_c2w(from_quaternions(quaternions, positions, path), path)
     return Poses(c2w=c2w, unit=_length_unit(table.units[:3], path))
+
+
+def read_spatialvid(path: Path, reading: Reading) -> Poses:
+    """Read the poses of every few frames. A line of the file beside them has a pose's number, and its frame's."""
+    poses, beside = read_untimed(path, reading), path.with_name(FRAME_NUMBERS)
+    if not beside.exists():
+        return poses
+    frames = read_table(beside, (2,)).values[:, 1]
+    if len(frames) != len(poses.c2w) or (np.diff(frames) <= 0).any() or (frames % 1).any():
+        raise MemopsError(f"{beside}: needs a rising frame number for each of the {len(poses.c2w)} poses")
+    return attrs.evolve(poses, numbers=frames, sparse=True)

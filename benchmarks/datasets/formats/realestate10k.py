@@ -5,17 +5,16 @@ from pathlib import Path
 import numpy as np
 
 from memops import MemopsError
-from memops.interfaces import Size
 
 from .tables import read_table
-from .trajectory import Convention, Poses
+from .trajectory import Poses, Reading
 
 _MICROSECOND = 1e-6
 
 
-def read_realestate10k(path: Path, convention: Convention, size: Size) -> Poses:
+def read_realestate10k(path: Path, reading: Reading) -> Poses:
     """A line has the time in the video, fx/W, fy/H, cx/W, cy/H, two zeros, and a row-major 3×4 matrix."""
-    rows = read_table(path, (19,)).values
+    rows = read_table(path, (19,), is_path=reading.is_path).values
     times, intrinsics, matrices = rows[:, 0], rows[:, 1:5], rows[:, 7:].reshape(-1, 3, 4)
     if (wrong := ~((intrinsics > 0).all(1) & (intrinsics[:, 2:] < 1).all(1))).any():
         raise MemopsError(
@@ -23,7 +22,8 @@ def read_realestate10k(path: Path, convention: Convention, size: Size) -> Poses:
         )
     in_time = (np.diff(times) > 0).all()  # paths that are made up for a model put zeros there
     return Poses(
-        c2w=convention.to_c2w(matrices, path),
+        c2w=reading.to_c2w(matrices, path),
         intrinsics=intrinsics,
+        lens_file=path,
         times=times * _MICROSECOND if in_time else None,
     )

@@ -10,11 +10,15 @@ import numpy as np
 from memops import MemopsError
 from memops.storage import MAX_TEXT_BYTES
 
-from . import headers
+from . import arrays, headers
 from .headers import Column
 from .text import is_comment, is_numeric, numbers, read_lines, split
+from .trajectory import check_count
 
 _MAX_LINE = 4096
+_DIGIT = re.compile("[0-9]")
+_NARROWEST_POSE = 7
+"""Numbers. A narrower line is one row of a matrix."""
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
 
@@ -27,6 +31,10 @@ class Table:
     titles: list[str]
     units: list[str]
 
+    @classmethod
+    def untitled(cls, values: np.ndarray) -> "Table":
+        return cls(values, [""] * values.shape[1], [""] * values.shape[1])
+
 
 def _starts_the_numbers(cells: list[str], named: bool) -> bool:
     """Below a header that names every column, one number is enough: the other cells may be text."""
@@ -37,16 +45,20 @@ def _starts_the_numbers(cells: list[str], named: bool) -> bool:
     return numeric > 0 if named else 2 * numeric > len(filled)
 
 
-def _sections(path: Path, columns: Sequence[Column]) -> tuple[list[str], list[Row]]:
+def _sections(path: Path, columns: Sequence[Column], is_path: bool) -> tuple[list[str], list[Row]]:
     """The lines above the numbers, and the rows."""
     above: list[str] = []
     rows: list[Row] = []
     named = False
-    for line, text in read_lines(path, MAX_TEXT_BYTES):
+    lines = list(read_lines(path, MAX_TEXT_BYTES))
+    for place, (line, text) in enumerate(lines):
         if len(text) > _MAX_LINE:
             raise MemopsError(f"{path}, line {line}: is over the limit of {_MAX_LINE} characters")
         cells = [] if is_comment(text) else split(text)
         if rows or _starts_the_numbers(cells, named):
+            if is_path and not rows:  # before the slow work of splitting every line
+                count = sum(bool(_DIGIT.search(text)) and not is_comment(text) for _, text in lines[place:])
+                check_count(count if sum(map(bool, cells)) >= _NARROWEST_POSE else count // 4, path)
             if any(cells):
                 rows.append((line, cells))
         else:
@@ -92,14 +104,39 @@ def _check_frame_order(header: headers.Header, rows: Sequence[Row], path: Path) 
                     raise MemopsError(f"{path}, line {line}: frame {cells[place]} is out of order. Sort the rows.")
 
 
-def read_table(path: Path, widths: Sequence[int], columns: Sequence[Column] = ()) -> Table:
-    """Rows of one of these widths. If a header names all of `columns`, those are taken, wherever they are."""
-    above, rows = _sections(path, columns)
+def _from_array(path: Path, widths: Sequence[int]) -> Table:
+    found = arrays.read_arrays(path)
+    fitting = [array for array in found.values() if array.ndim == 2 and array.shape[1] in widths]
+    if len(fitting) != 1:
+        raise MemopsError(f"{path}: needs one array [frames, {widths[0]}]. It has {arrays.describe(found)}.")
+    if not (finite := np.isfinite(fitting[0]).all(1)).all():
+        raise MemopsError(f"{path}: row {finite.argmin()} has a number that is not finite")
+    return Table.untitled(np.array(fitting[0], dtype=np.float64))
+
+
+def read_table(
+    path: Path,
+    widths: Sequence[int],
+    columns: Sequence[Column] = (),
+    *,
+    optional: Sequence[Column] = (),
+    is_path: bool = False,
+) -> Table:
+    """Read rows of one of these widths, from text or from a NumPy file.
+
+    If a header names all of `columns`, those are taken, wherever they are, and then those of `optional` that it
+    names. With `is_path`, more poses than a video may have frames are refused at once.
+    """
+    if arrays.is_array_file(path):
+        return _from_array(path, widths)
+    above, rows = _sections(path, columns, is_path)
     if header := headers.find(above, rows[0][1], columns):
         try:
             places = header.select(columns, widths)
         except MemopsError as error:
             raise MemopsError(f"{path}: {error}") from None
+        if extra := [place for place in header.known(optional) if place not in places]:
+            places, widths = places + extra, [len(places) + len(extra)]
         rows = [(row[0], _fitted(row, [len(header.titles)], path)) for row in rows]
         _check_frame_order(header, rows, path)
         rows = [(line, [cells[place] for place in places]) for line, cells in rows]
@@ -108,5 +145,5 @@ def read_table(path: Path, widths: Sequence[int], columns: Sequence[Column] = ()
     values = np.array([numbers(cells, path, line) for line, cells in rows])
     _check_decimal_marks(rows, path)
     if not header:
-        return Table(values, [""] * width, [""] * width)
+        return Table.untitled(values)
     return Table(values, [header.titles[place] for place in places], [header.units[place] for place in places])

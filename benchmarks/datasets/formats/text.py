@@ -1,10 +1,12 @@
 """Lines and cells of text files, as programs, editors and spreadsheets save them."""
 
 import csv
-import json
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import charset_normalizer
 
 from memops import MemopsError
 from memops.storage import read_bytes
@@ -17,13 +19,20 @@ _COMMENT = re.compile(r'"?#(?!N/A\b|[A-Z/0]+[!?][,;\t])|```')
 _MAX_LINES = 8 * MAX_FRAMES
 _MAX_DIGITS = 64
 _LARGEST = 1e30
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
+"""A table has too few letters to tell more apart. Any bytes are Latin-1, so some encoding always fits."""
+_SEPARATORS = ";\t,"
+"""The likeliest first, for a line that has several."""
+
+
+def read_text(path: Path, limit: int) -> str:
+    """Decode a file of up to `limit` bytes. A table is all digits and marks, so no text is too messy."""
+    return str(charset_normalizer.from_bytes(read_bytes(path, limit), threshold=99, cp_isolation=_ENCODINGS).best())
 
 
 def read_lines(path: Path, limit: int = 512 * 2**20) -> Iterator[tuple[int, str]]:
-    """The numbers and text of the lines that are not blank."""
-    content = read_bytes(path, limit)
-    # Only a comment or an image's name can hold more than ASCII, and a number with U+FFFD in it is refused.
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    """Yield the number and text of each line that is not blank."""
+    text = read_text(path, limit)
     for number, line in enumerate(re.finditer(r"([^\r\n]*)(\r\n?|\n|$)", text), 1):
         if number > _MAX_LINES:
             raise MemopsError(f"{path}: is over the limit of {_MAX_LINES} lines")
@@ -62,19 +71,26 @@ def numbers(cells: Sequence[str], path: Path, line: int) -> list[float]:
     return values
 
 
+@functools.lru_cache
+def _separator(outline: str) -> str | None:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        return sniffer.sniff(outline, _SEPARATORS).delimiter
+    except csv.Error:
+        return None
+
+
 def split(text: str) -> list[str]:
-    """The cells of a line, empty ones too. Where no comma parts the cells, a comma is a decimal point."""
+    """Split a line into cells, empty ones too. Between numbers that blanks part, a comma is a decimal point."""
     if not re.search(r"[a-df-zA-DF-Z]", text):  # the brackets of a printed matrix
         text = re.sub(r"[][]", " ", text).strip(" ")
     words = text.split()
-    only_numbers = len(words) > 1 and all(is_numeric(word) and not word.endswith(",") for word in words)
-    if ";" in text:
-        separator = ";"
-    elif "\t" in text and ",\t" not in text and not (only_numbers and " " in text):
-        separator = "\t"
-    elif "," in text and not only_numbers:
-        separator = ","
-    else:
+    if " " in text and len(words) > 1 and all(is_numeric(word) and not word.endswith(",") for word in words):
+        return words
+    text = text.replace(",\t", ", ")
+    separator = _separator(re.sub(f'[^{_SEPARATORS}"]+', "0", text))  # the rows of a table share this outline
+    if separator is None:
         return [word.strip('"') for word in words]
     # Before Python 3.11, csv refuses a NUL. Like any damage, it makes its number unreadable.
     row = csv.reader([text.replace("\0", "\N{REPLACEMENT CHARACTER}")], delimiter=separator, skipinitialspace=True)
