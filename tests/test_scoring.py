@@ -83,7 +83,7 @@ def test_a_perfect_rollout_at_832_by_480_lines_up_with_16_by_9_truth(tmp_path):
     write_video(path, generated, clip, create("codec", "thumbnail", {}, size=(480, 832)))
     assert psnr() > 33
     video.write(path, generated, 24)
-    assert psnr() < 27
+    assert psnr() > 32
 
 
 def test_a_still_video_is_flagged_and_wins_nothing(exported, tmp_path):

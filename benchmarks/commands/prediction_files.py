@@ -1,7 +1,6 @@
 """A folder of predictions, matched with the clips that they continue."""
 
-import math
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import attrs
@@ -22,11 +21,8 @@ from ..planning.spec import Spec
 from ..planning.splits import Splits
 from ..support.faults import Faults
 from ..support.messages import log
-
-_MOST_SHORTFALL = 3
-"""A video VAE with four frames to a latent cannot make up to three at a clip's end."""
-_SAME_RATE = 0.01
-"""23.976 frames a second pass for 24."""
+from . import alignment
+from .alignment import MOST_SHORTFALL, Alignment, Pair
 
 
 @attrs.frozen
@@ -38,15 +34,13 @@ class Prediction:
     footage: Footage
     clip: Clip | None
     shortfall: int = 0
+    aligned: Clip | None = None
+    """The clip, cropped or retimed to line up with the prediction, and ending where a short one does."""
 
     @property
     def covered(self) -> Clip:
-        """The clip, up to where a short prediction ends."""
-        assert self.clip is not None
-        if not self.shortfall:
-            return self.clip
-        stop = self.clip.mark + self.footage.info.frames
-        return attrs.evolve(self.clip, cameras=self.clip.cameras.take(slice(stop)), actions=self.clip.actions[:stop])
+        assert self.aligned is not None
+        return self.aligned
 
     def score(self, scorer: Scorer) -> ClipScores:
         if self.clip is None:
@@ -54,26 +48,49 @@ class Prediction:
         return attrs.evolve(scorer.against_truth(self.footage, self.covered), shortfall=self.shortfall or None)
 
 
-def _with_truth(folder: Path, test: str, clip: Clip, spec: Spec) -> Prediction:
-    """The prediction in a folder, if its frames can be those that follow the clip's mark."""
-    future = len(clip) - clip.mark
-    count = spec.score.frames(future)
+def _paired(folder: Path, clip: Clip, spec: Spec) -> Pair:
+    count = spec.score.frames(len(clip) - clip.mark)
     if not layout.visible(folder):
         raise MemopsError(
             f"{folder / 'video.mp4'}: clip '{clip.name}' has 0 predicted frames, and needs {count}. Generate it."
         )
-    footage = open_prediction(folder)
-    found = footage.info.frames
-    problem = f"{folder}: clip '{clip.name}' has {found} predicted frames"
-    if found < count and future - found > min(_MOST_SHORTFALL, found):
+    return Pair(folder, open_prediction(folder), clip, count)
+
+
+def _with_truth(pair: Pair, test: str, clip: Clip, opens: bool) -> Prediction:
+    """Check that an aligned prediction's frames can be those that follow the clip's mark."""
+    found, count, truth = pair.footage.info.frames, pair.count, pair.truth
+    problem = f"{pair.folder}: clip '{clip.name}' has {found} predicted frames{' after its start frame' * opens}"
+    if found < count and pair.future - found > min(MOST_SHORTFALL, found):
         raise MemopsError(f"{problem}, and needs {count}. Generate it whole, or give all clips one --horizon.")
-    if found == len(clip) != count:
+    if found == len(clip) and pair.spare_frames != 1:
         raise MemopsError(
             f"{problem}, as many as with its context, and needs {count}. A prediction starts at mark_time."
         )
-    if found > future:
-        log.warning(f"{folder}: has {found} frames, and only the first {count} have a truth")
-    return Prediction(test, clip.name, footage, clip, shortfall=max(count - found, 0))
+    if found > pair.future:
+        log.warning(f"{pair.folder}: has {found} frames, and only the first {count} have a truth")
+    if found < count:
+        stop = truth.mark + found
+        truth = attrs.evolve(truth, cameras=truth.cameras.take(slice(stop)), actions=truth.actions[:stop])
+    return Prediction(test, clip.name, pair.footage, clip, max(count - found, 0), truth)
+
+
+def _aligned(
+    side: Path, named: list[tuple[str, Pair]], given: Alignment, spec: Spec, faults: Faults
+) -> list[Prediction]:
+    """Line up the predictions, each of which comes with the name of its test."""
+    pairs = alignment.in_one_shape([pair for _, pair in named], given.pred_fit, spec.score.fit == "stretch")
+    found, remarks = [], defaultdict(list)
+    for (test, original), pair, opens in zip(named, pairs, alignment.opening(pairs, given.pred_start)):
+        with faults.caught():
+            retimed, remark = alignment.in_time(pair, opens, given.pred_fps)
+            found.append(_with_truth(retimed, test, original.truth, opens))
+            if remark:
+                remarks[remark].append(original.truth.name)
+    for remark, names in remarks.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        log.warning(f"{side}: '{names[0]}'{others}: {remark}")
+    return found
 
 
 def _mirror_paths(entry: Path) -> dict[str, Path]:
@@ -94,24 +111,12 @@ def _mirror_kind(folder: Path, predictions: list[Prediction]) -> Mirror | None:
     return "mind" if found == {image.stem: len(paths) for image in pictures} else "unknown"
 
 
-def _warn_of_rates(side: Path, predictions: list[Prediction]) -> None:
-    mismatched: dict[tuple[float, float], list[str]] = {}
-    for one in predictions:
-        rate = float(one.footage.info.fps)
-        if one.clip is not None and rate and not math.isclose(rate, one.clip.fps, rel_tol=_SAME_RATE):
-            mismatched.setdefault((rate, float(one.clip.fps)), []).append(one.name)
-    for (rate, true_rate), names in mismatched.items():
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        log.warning(
-            f"{side}: '{names[0]}'{others}: predicted at {rate:g} fps, and the truth is at {true_rate:g} fps. "
-            "Frames are paired by number, so the scores hold only if the model made one for each true frame."
-        )
-
-
-def find(root: Path, side: Path, perspective: str, spec: Spec) -> tuple[Splits, list[Prediction]]:
+def find(
+    root: Path, side: Path, perspective: str, spec: Spec, given: Alignment | None = None
+) -> tuple[Splits, list[Prediction]]:
     """The clips under `root`, and their predictions under `side`. A test that has some must have them all."""
     tests: dict[str, list[Clip]] = {}
-    found, faults = [], Faults()
+    pairs, found, faults = [], [], Faults()
     truth = layout.side(root, perspective)
     wanted = [test for test in spec.data.tests or (*layout.TESTS, MIRROR_TEST) if (side / test).is_dir()]
     for test in (test for test in layout.TESTS if test in wanted):
@@ -120,8 +125,10 @@ def find(root: Path, side: Path, perspective: str, spec: Spec) -> tuple[Splits, 
         for folder in folders:
             with faults.caught():
                 clip = load_clip(folder, perspective, spec.data.fov)
-                found.append(_with_truth(side / test / clip.name, test, clip, spec))
+                pairs.append((test, _paired(side / test / clip.name, clip, spec)))
                 tests.setdefault(test, []).append(clip)
+    with faults.caught():
+        found += _aligned(side, pairs, given or Alignment(), spec, faults)
     for entry in layout.visible(side / MIRROR_TEST) if MIRROR_TEST in wanted else ():
         for name, path in _mirror_paths(entry).items():
             with faults.caught():
@@ -129,6 +136,5 @@ def find(root: Path, side: Path, perspective: str, spec: Spec) -> tuple[Splits, 
     faults.check()
     if not found:
         raise MemopsError(f"{side}: has no predictions. Expected mem_test/CLIP/video.mp4 there.")
-    _warn_of_rates(side, found)
     mirror = _mirror_kind(truth / layout.split_path(MIRROR_TEST), found)
     return Splits(Folder(root, perspective).label, perspective, [], tests, mirror=mirror), found
