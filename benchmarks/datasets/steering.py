@@ -128,6 +128,15 @@ def keys_along(c2w: np.ndarray, pace: Pace, down: np.ndarray) -> np.ndarray:
     return np.where(pressed, np.where(motions > 0, 1, 2), 0)
 
 
+def keys_of_any_pace(c2w: np.ndarray) -> np.ndarray:
+    """Guess codes [T, 4] for cameras [T, 4, 4] that have none, measuring each motion against the clip's own."""
+    down = vertical(c2w)
+    motions = np.abs(_motions(c2w, down, 0.0))
+    forward, left, tilt, turn = motions.mean(0).clip(_LEVEL) if len(motions) else np.ones(4)
+    codes = keys_along(c2w, Pace(step=math.hypot(forward, left), turn=turn, tilt=tilt), down)
+    return np.concatenate([np.zeros((1, 4), codes.dtype), codes])
+
+
 def pace_of(c2w: np.ndarray, codes: np.ndarray, usual: Pace) -> Pace:
     """What the keys [T, 4] did to cameras [T, 4, 4]: the median while each was held, or else as `usual`."""
 
