@@ -32,6 +32,7 @@ _ADDED_IN_0_3: dict[str, dict[str, Any]] = {
     "GimConfig": {"pose_error": 0.0, "bank": None},
     "ContextAsMemoryConfig": {"near_to": "first"},
     "VmemConfig": {"space_newest": True},
+    "TrainConfig": {"compile": False},
     "DataConfig": {"own_mirror": False},
     "SuiteConfig": {
         "tasks": ["room", "walls", "gap", "change", "noise"],

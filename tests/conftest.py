@@ -1,5 +1,4 @@
-import functools
-from types import SimpleNamespace
+import weakref
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.datasets import video
 from benchmarks.experiment import row_training
 from benchmarks.training import heap, stage
+from memops.learner import Learner
 from memops.registry import registry
 
 torch.set_num_threads(1)
@@ -93,22 +93,14 @@ def probe():
 
 
 @pytest.fixture
-def trainings(monkeypatch):
-    """The memories that were trained, in order."""
-    names, train = [], stage.train
+def trainings():
+    """The memories that took a training step, in order."""
+    names, seen = [], weakref.WeakSet()
 
-    @functools.wraps(train)
-    def counted(job, *rest):
-        names.extend([job.model.config.memory.name] if job.config.steps else [])
-        return train(job, *rest)
+    def count(module, _):
+        if isinstance(module, Learner) and module not in seen:
+            seen.add(module)
+            names.append(module.model.config.memory.name)
 
-    monkeypatch.setattr(row_training, "stage", SimpleNamespace(train=counted, CurrentModel=stage.CurrentModel))
-    return names
-
-
-@pytest.fixture
-def forbid_decoding_in_training(probe, monkeypatch):
-    """From the probe's first training step until its first rollout, no video can be opened."""
-    real = video._open
-    probe.in_training.append(lambda: monkeypatch.setattr(video, "_open", None))
-    probe.in_rollouts.append(lambda: monkeypatch.setattr(video, "_open", real))
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        yield names

@@ -123,7 +123,9 @@ def test_only_the_newest_history_drifts(exported, tmp_path, monkeypatch):
         assert error[:, -1].any() and not error[:, 0].any()
 
 
-def test_a_training_step_decodes_no_video(exported, tmp_path, forbid_decoding_in_training):
+def test_a_training_step_decodes_no_video(exported, probe, tmp_path, monkeypatch):
+    probe.in_training.append(lambda: monkeypatch.setattr(video, "_open", None))
+    probe.in_rollouts.append(monkeypatch.undo)
     words = ["--plugin", "probe", "--memory", "probe:objective=geometry", "--teacher", "colour"]
     assert mind("--data", exported, *words, *QUICK, "--out", tmp_path) == 0
 

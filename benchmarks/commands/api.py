@@ -14,6 +14,7 @@ from memops.errors import suggest
 from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import Clip
 from ..evaluation.controls import CONTROLS
+from ..evaluation.models.base import VideoModel
 from ..evaluation.makers.function import Predictor
 from ..experiment import runner
 from ..planning import splits
@@ -55,11 +56,12 @@ def train(memory: Any = None, **options: Any) -> WorldModel:
     return runner.train(make_plan(_one_run({"memory": memory, **options})))
 
 
-def evaluate(model: WorldModel | str | Path | Predictor, *, name: str | None = None, **options: Any) -> Results:
+def evaluate(model: WorldModel | str | Path | VideoModel | Predictor, *, name: str | None = None, **options: Any) -> Results:
     """Score a model beside the controls, with the options of `run`. Without `out`, no file is left.
 
-    `model` is a `WorldModel`, a checkpoint, or any function from a `Clip` to its uint8 frames [H, W, 3] from the
-    mark on. That clip has all its cameras and actions, but only its `context()` can be read. `name` names its row.
+    `model` is a `WorldModel`, a checkpoint, a `VideoModel`, or any function from a `Clip` to its uint8 frames
+    [H, W, 3] from the mark on. That clip has all its cameras and actions, but only its `context()` can be read.
+    `name` names a function's row.
     """
     request = _one_run(options)
     with ExitStack() as scratch:
@@ -72,6 +74,10 @@ def evaluate(model: WorldModel | str | Path | Predictor, *, name: str | None = N
                 model.save_pretrained(folder / "checkpoint")
                 model = folder / "checkpoint"
             plan = make_plan(attrs.evolve(request, checkpoint=model))
+        elif isinstance(model, VideoModel) or (isinstance(model, type) and issubclass(model, VideoModel)):
+            if name is not None:
+                raise MemopsError("a VideoModel's row is named by its label. Leave out name.")
+            plan = make_plan(attrs.evolve(request, model=model))
         elif callable(model):
             label = name or getattr(model, "__name__", type(model).__name__)
             if label in CONTROLS:
@@ -87,7 +93,7 @@ def evaluate(model: WorldModel | str | Path | Predictor, *, name: str | None = N
     return results
 
 
-def generate(checkpoint: WorldModel | str | Path, *, out: str | Path, **options: Any) -> Generation:
+def generate(checkpoint: WorldModel | str | Path | None = None, *, out: str | Path, **options: Any) -> Generation:
     """Write a video from an `image` or a `clip`, along `keys` such as "w*8,left*24" or along a `path`.
 
     Each flag of the command is a keyword. `image` may also be a PIL image or uint8 [H, W, 3], `clip` a `Clip`, and

@@ -156,7 +156,8 @@ def recall(request: Request) -> Results:
     assert request.out is not None
     spec, dataset = _resolved(request)
     asked = request.memory or [*list_operators(), *ABLATIONS["pruning"]]
-    planned, lost = rows.plan(asked, request.seed, spec, trained=None)
+    memories, lost = rows.memory_rows(asked, spec, trained=None)
+    planned = rows.with_seeds(memories, request.seed, spec)
     warn_of_unused_defaults(dataset, RECALL)
     if not planned and not lost:
         raise MemopsError("recall has no controls. Name a memory.")

@@ -13,7 +13,7 @@ from memops import MemopsError
 from ..experiment import runner
 from ..planning import workspace
 from ..planning.plan import Plan, make_plan
-from ..planning.request import SHORTHANDS, Request, parse_value, setting_key
+from ..planning.request import ITEM, SHORTHANDS, Request, parse_value, setting_key
 from ..planning.rows import note, slug
 from ..provenance.fingerprints import fingerprint
 from ..report import merge, publish
@@ -21,8 +21,6 @@ from ..report.results import Results
 from ..support.faults import Faults
 from ..training.processes import Cluster
 
-_VALUE = re.compile(r'(?:"[^"]*"|\[[^\]]*\]|[^,])+')
-"""A value reaches to the next comma that is not in quotes or brackets."""
 
 
 def parse(vary: Any) -> tuple[str, list[Any]]:
@@ -31,7 +29,7 @@ def parse(vary: Any) -> tuple[str, list[Any]]:
         (vary,) = vary
     if isinstance(vary, str):
         key, _, text = vary.partition("=")
-        vary = {key: [parse_value(value.strip()) for value in _VALUE.findall(text)]}
+        vary = {key: [parse_value(value.strip()) for value in ITEM.findall(text)]}
     if not isinstance(vary, Mapping) or len(vary) != 1:
         raise MemopsError("--vary takes one setting and its values, as in model.memory_frames=2,4,8")
     ((key, given),) = vary.items()

@@ -37,6 +37,8 @@ class Notes(Sparse):
     video: str | None = None
     chunks: list[ChunkNote] | None = None
     state_bytes: int | None = None
+    device_bytes: int | None = None
+    host_bytes: int | None = None
     budget: int | None = None
     parameters: int | None = None
 

@@ -2,11 +2,12 @@
 
 import functools
 import uuid
+from pathlib import Path
 
 import attrs
 from torch import Tensor
 
-from memops import Codec, migrations
+from memops import Codec, migrations, siblings
 from memops.config import Choice, unstructure
 from memops.flow import Sampler
 from memops.model import ModelConfig
@@ -14,6 +15,9 @@ from memops.model import ModelConfig
 from ..datasets.base import TRAIN
 from ..evaluation.makers.control import ControlVideos
 from ..evaluation.makers.memory import MemoryVideos
+from ..evaluation.makers.model import ModelVideos
+from ..evaluation.makers.policy import PolicyVideos
+from ..planning import model_rows
 from ..planning.plan import Plan
 from ..planning.resolver import FOLDER
 from ..planning.rows import PlannedRow
@@ -75,26 +79,27 @@ class RowParts:
             "sampler": {key: value for key, value in sampler.items() if key not in _SAMPLING_ONLY},
             "clips": hashes.get(TRAIN),
         }
-        self._generating = {"sampler": sampler, "horizon": spec.score.horizon, "clips": hashes}
+        generating = {"sampler": sampler, "horizon": spec.score.horizon, "clips": hashes}
+        self._testing = {"horizon": spec.score.horizon, "clips": {test: hashes[test] for test in plan.splits.tests}}
         data = data_part(spec.dataset, plan.dataset)
         self.shared: Provenance = {
             "data set": attrs.evolve(data, name="clips", config={}, kind=None),  # the hashes stand for its settings
             "codec": self._codec(codec),
             "backbone": self._describe("backbone", model.backbone, model.base),
             TRAINING: describe_code(TRAINING, stage.train, config=training),
-            GENERATION: describe_code(GENERATION, MemoryVideos, config=self._generating),
+            GENERATION: describe_code(GENERATION, MemoryVideos, config=generating),
         }
         if plan.checkpoint:
             self.shared["checkpoint"] = Part("checkpoint", weights=digest(plan.checkpoint.folder))
         self.teacher = None if plan.teacher is None else self._describe("teacher", plan.teacher)
         self._of_controls = {
             "control": describe_code("control", ControlVideos, config={"pace": model.pace}),
-            GENERATION: describe_code(GENERATION, ControlVideos, config=self._generating),
+            GENERATION: describe_code(GENERATION, ControlVideos, config=generating),
         }
-        self._own = {(row.name, row.seed): self._own_parts(row) for row in plan.rows}
+        self._planned = {row.name: self._own_parts(row) for row in plan.rows}
 
-    def _describe(self, kind: str, choice: Choice, weights: str | None = None) -> Part:
-        return parts.describe(kind, choice, weights, run_by=[Inputs] if kind in _CACHED else [], digest=self._digest)
+    def _describe(self, kind: str, choice: Choice, *weights: str | Path | None) -> Part:
+        return parts.describe(kind, choice, *weights, run_by=[Inputs] if kind in _CACHED else [], digest=self._digest)
 
     def _codec(self, codec: Codec) -> Part:
         model = self._plan.spec.model
@@ -108,32 +113,57 @@ class RowParts:
             return describe_code("true depth", Inputs)
         return self._describe("estimator", self._plan.spec.depth_estimator)
 
+    @functools.cached_property
+    def _of_policies(self) -> Provenance:
+        """The parts that all policies share. A run without policies does not know their model."""
+        backbone = siblings.load("backbones.wan_causal").CausalWan
+        settings = {"budget": self._plan.spec.model.memory_frames, "bfloat16": self._plan.spec.train.bfloat16}
+        found = {role: self.shared[role] for role in ("data set", "codec")}
+        found[GENERATION] = describe_code(GENERATION, PolicyVideos, backbone, config=self._testing | settings)
+        if causal := self._plan.causal:
+            found["causal model"] = Part("causal model", weights=self._digest(causal.folder))
+        return found
+
+    @functools.cached_property
+    def _of_models(self) -> Provenance:
+        generation = describe_code(GENERATION, ModelVideos, config=self._testing)
+        return {"data set": self.shared["data set"], GENERATION: generation}
+
+    def _of_kind(self, kind: str) -> Provenance:
+        """Return the parts that all rows of a kind share."""
+        if kind == "policy":
+            return self._of_policies
+        if kind == "model":
+            return self._of_models
+        if kind == "control":
+            return self._of_controls | {role: self.shared[role] for role in ("data set", "codec")}
+        return self.shared if kind == "memory" else {"data set": self.shared["data set"]}
+
     def _own_parts(self, row: PlannedRow) -> Provenance:
-        if row.memory is None:  # nothing can tell whether a function still does what it did, so it always runs
-            return {"predictor": Part(row.name, weights=uuid.uuid4().hex)}
-        own = {"memory": with_weights(self._describe("operator", row.memory), row.weights)}
-        if self._plan.spec.train.steps:
-            own |= {f"objective {choice.name}": self._describe("objective", choice) for choice in row.objectives}
-        if row.teacher:
-            own["teacher"] = self._describe("teacher", row.teacher)
-        if row.needs_depth:
-            own["depth"] = self.depth
-        return own
+        own = {"depth": self.depth} if row.needs_depth else {}
+        if row.memory is not None:
+            own["memory"] = with_weights(self._describe("operator", row.memory), row.weights)
+            objectives = row.objectives if self._plan.spec.train.steps else ()
+            own |= {f"objective {choice.name}": self._describe("objective", choice) for choice in objectives}
+            own |= {"teacher": self._describe("teacher", row.teacher)} if row.teacher else {}
+        elif row.policy is not None:
+            own["policy"] = self._describe("policy", row.policy)
+        elif row.model is not None:
+            own["model"] = self._describe("model", row.model, *model_rows.build(row.model).weights())
+        elif row.predictor is not None:  # nothing can tell whether a function still does what it did, so it always runs
+            own["predictor"] = Part(row.name, weights=uuid.uuid4().hex)
+        else:
+            own["control"] = attrs.evolve(self._of_controls["control"], name=row.name)
+        return self._of_kind(row.kind) | own
 
     def of(self, row: PlannedRow) -> Provenance:
-        if row.kind == "control":
-            control = attrs.evolve(self._of_controls["control"], name=row.name)
-            return (
-                self._of_controls | {"control": control} | {role: self.shared[role] for role in ("data set", "codec")}
-            )
-        own = self._own.get((row.name, row.seed)) or self._own_parts(row)
-        return own | (self.shared if row.memory else {"data set": self.shared["data set"]})
+        return self._planned.get(row.name) or self._own_parts(row)
 
     def today(self, recorded: Provenance) -> Provenance:
         """Return the provenance that a row which was not asked for would have, were it made now."""
-        known = self.shared | ({"depth": self.depth} if "depth" in recorded else {})
-        if "control" in recorded:
-            known |= self.of(PlannedRow(recorded["control"].name))
+        kind = next((role for role in ("memory", "policy", "model", "control") if role in recorded), "prediction")
+        known = self.of(PlannedRow(recorded[kind].name)) if kind == "control" else self._of_kind(kind)
+        known = known | ({"depth": self.depth} if "depth" in recorded else {})
         accept_changes = self._plan.request.accept_changes
         now = {}
         for role, part in recorded.items():

@@ -1,5 +1,6 @@
 """Score a row's videos, and make its entry in the results."""
 
+from collections.abc import Iterable
 from statistics import median
 
 import attrs
@@ -12,6 +13,7 @@ from ..evaluation import generation
 from ..evaluation.controls import CONTROLS
 from ..evaluation.scores import ClipScores
 from ..evaluation.videos import Notes, Videos
+from ..planning.plan import Plan
 from ..planning.rows import PlannedRow
 from ..report import results, summary, views
 from ..report.consistency import pictures
@@ -26,50 +28,74 @@ def score(experiment: Experiment, test: str, clip: Clip, predicted: Footage) -> 
     return experiment.scorer.against_truth(predicted, clip)
 
 
-def _cost(notes: list[Notes], train_seconds: float) -> results.Cost:
+def _largest(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def _cost(notes: list[Notes], train_seconds: float | None) -> results.Cost:
     chunks = [chunk for clip in notes for chunk in clip.chunks or ()]
     least_batch = min(chunk.batch for chunk in chunks)
     timed = [chunk for chunk in chunks if chunk.batch == least_batch]  # a batch speeds up the backbone alone
     return results.Cost(
         tokens=max(chunk.tokens for chunk in chunks),
-        budget=max(clip.budget or 0 for clip in notes),
-        parameters=max(clip.parameters or 0 for clip in notes),
-        state_bytes=max(clip.state_bytes or 0 for clip in notes),
+        budget=_largest(clip.budget for clip in notes),
+        parameters=_largest(clip.parameters for clip in notes),
+        state_bytes=_largest(clip.state_bytes for clip in notes),
+        device_bytes=_largest(clip.device_bytes for clip in notes),
+        host_bytes=_largest(clip.host_bytes for clip in notes),
         train_seconds=train_seconds,
         chunk_seconds=median(chunk.seconds for chunk in timed),
         memory_over_backbone=median(chunk.seconds / chunk.backbone - 1 for chunk in timed),
     )
 
 
+def _backbone(plan: Plan, row: PlannedRow) -> str | None:
+    """Name the weights that a policy ran on, or that a memory's training began from."""
+    if row.policy and plan.causal:
+        return plan.causal.name
+    if row.memory and plan.checkpoint and plan.spec.train.steps:
+        return f"{plan.checkpoint.config.memory.name}'s trained backbone"
+    return None
+
+
 def describe(experiment: Experiment, row: PlannedRow) -> results.Row:
-    """All but the scores."""
-    entry = results.Row(name=row.label, perspective=experiment.splits.perspective, seed=row.seed, kind="control")
-    entry.provenance = experiment.provenance(row)
-    entry.folder = row.folder(experiment.out).relative_to(experiment.out).as_posix()
-    entry.uses_depth = row.needs_depth and experiment.plan.has_true_depth
-    if row.predictor is not None:
-        return attrs.evolve(entry, kind="prediction")
-    if row.memory is None:
+    """Make the row's entry, without its scores."""
+    entry = results.Row(
+        name=row.label,
+        perspective=experiment.splits.perspective,
+        seed=row.seed,
+        kind=row.kind,
+        memory=row.memory,
+        policy=row.policy,
+        model=row.model,
+        backbone=_backbone(experiment.plan, row),
+        provenance=experiment.provenance(row),
+        folder=row.folder(experiment.out).relative_to(experiment.out).as_posix(),
+        uses_depth=row.needs_depth and experiment.plan.has_true_depth,
+    )
+    if row.kind == "control":
         return attrs.evolve(entry, about=CONTROLS[row.name].about)
     if row.swapped:
-        return attrs.evolve(entry, memory=row.memory, about="the same model, given another clip's context")
+        return attrs.evolve(entry, kind="control", about="the same model, given another clip's context")
+    if not row.reads_latents:
+        return entry
 
     clips = experiment.splits.tests[MEMORY_TEST]
     videos = Videos(row.folder(experiment.out), entry.perspective)
     notes = {clip: videos.notes(MEMORY_TEST, clip) or Notes() for clip in clips}
+    entry.stride = experiment.codec.stride
+    entry.kept = {clip.name: [chunk.kept for chunk in notes[clip].chunks or ()] for clip in views.shown(clips)}
+    if row.policy:
+        return attrs.evolve(entry, cost=_cost(list(notes.values()), train_seconds=None))
     record = RowFolder(row.home(experiment.out)).record() or Record()
     return attrs.evolve(
         entry,
-        kind="memory",
-        memory=row.memory,
         objectives=list(row.objectives),
         teacher=row.teacher.name if row.teacher else None,
         cost=_cost(list(notes.values()), record.seconds),
         curve=record.curve,
         validation=record.validation,
         weights=record.weights,
-        stride=experiment.codec.stride,
-        kept={clip.name: [chunk.kept for chunk in notes[clip].chunks or ()] for clip in views.shown(clips)},
     )
 
 
@@ -92,7 +118,7 @@ def with_scores(experiment: Experiment, entry: results.Row) -> results.Row:
     shown = views.shown(experiment.splits.tests[MEMORY_TEST])
     tests: dict[str, list[ClipScores]] = {}
     glimpses = {}
-    has_model = entry.memory is not None or not entry.is_control
+    has_model = bool(entry.memory or entry.policy) or not entry.is_control
     for test, clips in experiment.splits.tests_for(has_model).items():
         for clip in clips:
             predicted = videos.finished(test, clip)

@@ -41,7 +41,7 @@ def groups(plan: Plan) -> list[list[PlannedRow]]:
     """Rows that must run in order share a group."""
     trained = []
     for row in plan.rows:
-        has_twin = plan.request.swapped and row.memory is not None
+        has_twin = plan.request.swapped and row.reads_latents
         trained.append([row, attrs.evolve(row, swapped=True)] if has_twin else [row])
     controls = [name for name, control in CONTROLS.items() if plan.dataset.has_truth or control.one_image]
     return trained + [[PlannedRow(name)] for name in controls]

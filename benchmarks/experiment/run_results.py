@@ -39,7 +39,8 @@ def _unrecorded(experiment: Experiment, entry: results.Row) -> Provenance:
     spec = experiment.spec
     teacher = choose(spec.components, "teacher", entry.teacher, spec.teacher.config) if entry.teacher else None
     memory = entry.memory and choose(spec.components, "memory", entry.memory.name, entry.memory.config)
-    return experiment.provenance(PlannedRow(entry.name, memory, tuple(entry.objectives or ()), teacher, entry.seed))
+    row = PlannedRow(entry.name, memory, tuple(entry.objectives or ()), teacher, entry.seed)
+    return experiment.provenance(row)
 
 
 def _earlier(experiment: Experiment, entry: results.Row, home: RowFolder) -> results.Row | Absence:
@@ -86,6 +87,8 @@ def collect(experiment: Experiment, asked: Sequence[PlannedRow]) -> Results:
     if any(entry.memory for entry in entries):
         shared |= protocol.training_protocol(spec)
         shared["sources"] |= {role: part.source for role, part in experiment.lineage.shared.items() if part.source}
+    elif any(entry.policy for entry in entries):
+        shared["model"] = {"memory_frames": spec.model.memory_frames}
     found = protocol.new_results(spec, shared, [], experiment.cluster.device)
     found.rows = [row for entry in entries for row in truths.by_task(entry)]
     found.columns = scorer.columns
@@ -94,6 +97,6 @@ def collect(experiment: Experiment, asked: Sequence[PlannedRow]) -> Results:
     found.failures = [Absence(name, " ".join(registry().faults)) for name in experiment.plan.lost]
     found.failures += [entry for entry in current if isinstance(entry, Absence)]
     found.stale = [entry for entry in earlier if isinstance(entry, Absence)] or None
-    if spec.world.validation:
-        found.notes = ["These are the validation clips, which are there for tuning."]
+    validation = ["These are the validation clips, which are there for tuning."] if spec.world.validation else []
+    found.notes = [*validation, *experiment.plan.skipped] or None
     return found

@@ -1,6 +1,7 @@
 """What all rows of a run share, and the record that each of a row's stages is given."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import attrs
 
@@ -11,6 +12,8 @@ from ..datasets.clip import Clip
 from ..evaluation.makers.control import ControlVideos
 from ..evaluation.makers.function import FunctionVideos
 from ..evaluation.makers.memory import MemoryVideos
+from ..evaluation.makers.model import ModelVideos
+from ..evaluation.makers.policy import PolicyVideos
 from ..evaluation.scoring import Scorer
 from ..evaluation.stage import Generation, VideoMaker
 from ..evaluation.videos import Videos
@@ -83,19 +86,25 @@ class Experiment:
         )
         if row.predictor is not None:
             return FunctionVideos(job=job, predictor=row.predictor)
-        if row.memory is None:
+        if row.model is not None:
+            return ModelVideos(job=job, choice=row.model)
+        if not row.reads_latents:
             return ControlVideos(job=job, name=row.name, codec=self.codec, pace=spec.model.pace)
-        return MemoryVideos(
-            job=job,
-            batch_size=spec.run.batch,
-            start=self.row_model(row),
-            trained=None if self.only_evaluates else RowFolder(row.home(self.out)).checkpoint,
-            inputs=self.inputs,
-            swapped=row.swapped,
-            bfloat16=spec.train.bfloat16,
-            compiled=spec.run.compile,
-            save_every=spec.train.save_every,
-        )
+        rolling_out: dict[str, Any] = {
+            "job": job,
+            "batch_size": spec.run.batch,
+            "inputs": self.inputs,
+            "swapped": row.swapped,
+            "bfloat16": spec.train.bfloat16,
+            "compiled": spec.run.compile,
+            "save_every": spec.train.save_every,
+        }
+        if row.policy is not None:
+            assert self.plan.causal is not None
+            budget = spec.model.memory_frames
+            return PolicyVideos(checkpoint=self.plan.causal.folder, policy=row.policy, budget=budget, **rolling_out)
+        trained = None if self.only_evaluates else RowFolder(row.home(self.out)).checkpoint
+        return MemoryVideos(start=self.row_model(row), trained=trained, **rolling_out)
 
     def provenance(self, row: PlannedRow) -> Provenance:
         """Return the row's parts, with the seeds that its stages are given."""
@@ -130,7 +139,8 @@ class Experiment:
                 teacher = None  # it is left to fail its own rows
         for clip in share(self.splits.with_truth, "encoding and measuring test clips"):
             with faults.caught():
-                inputs.latents(clip, clip.mark)
+                if any(row.reads_latents for row in self.plan.rows):
+                    inputs.latents(clip, clip.mark)
                 self.scorer.floor(clip)
                 if clip in self.splits.tests[MEMORY_TEST]:
                     self.scorer.since_seen(clip)

@@ -72,7 +72,7 @@ def run(plan: Plan) -> Results:
 
 def train(plan: Plan) -> WorldModel:
     """Only the training of a plan's one row. A later run in the same folder goes on from it."""
-    if len(plan.rows) != 1:
+    if len(plan.rows) != 1 or plan.rows[0].memory is None:
         raise MemopsError(" ".join(["train takes one memory and one seed. For several, use run.", *registry().faults]))
     (row,) = plan.rows
     with _opened(plan) as (experiment, workers), row_runner.using_threads(plan.spec.run.threads):

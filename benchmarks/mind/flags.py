@@ -34,10 +34,14 @@ def add_plugins(parser: ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py|MODULE", help="may be repeated")
 
 
-def add_memories(parser: ArgumentParser, about: str) -> None:
-    parser.add_argument(
-        "--memory", type=names, action="extend", default=[], metavar="NAME[:KEY=VALUE][,…]|all", help=about
-    )
+def rows(text: str) -> str:
+    if not text.strip(", "):
+        raise ArgumentTypeError("expected a name")
+    return text
+
+
+def add_rows(parser: ArgumentParser, flag: str, about: str, every: str = "|all") -> None:
+    parser.add_argument(flag, type=rows, action="append", default=[], metavar=f"NAME[:KEY=VALUE][,…]{every}", help=about)
 
 
 def add_preset(parser: ArgumentParser, default: str | None = None) -> None:

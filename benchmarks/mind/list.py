@@ -13,7 +13,7 @@ from ..evaluation.controls import CONTROLS
 from ..planning.plan import load_plugins
 from ..planning.presets import PRESETS
 from ..planning.request import Request
-from ..planning.resolver import choose
+from ..planning.resolver import ONLY_BY_FLAG, choose
 from ..planning.spec import KINDS
 from ..support.messages import log
 from . import flags
@@ -23,10 +23,11 @@ _DECLARATIONS = {
     "licence": "weights' licence",
     "splits": "splits",
     "needs_depth": "needs depth",
+    "needs_cameras": "needs cameras",
+    "needs_text": "needs text",
     "has_depth": "gives depth",
     "has_actions": "gives actions",
 }
-_HOW_TO_CHANGE = {"metric": "--metrics NAME:KEY=VALUE"}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -57,7 +58,7 @@ def main(args: Namespace) -> int:
         if kind in listed:
             continue
         listed.add(kind)
-        how = _HOW_TO_CHANGE.get(section, f"--set {section}.KEY=VALUE")
+        how = ONLY_BY_FLAG.get(section, f"--set {section}.KEY=VALUE")
         print(f"{section}: change with {how}; as in the {args.preset} preset")
         for name, entry in registry().entries[kind].items():
             print(f"  {name} ({entry.origin})", *_lines(args.preset, section, name, entry.load()), sep="\n      ")

@@ -11,7 +11,7 @@ from . import flags, printing
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    flags.add_memories(parser, "default: all that name their sources, and gim under each pruning rule")
+    flags.add_rows(parser, "--memory", "default: all that name their sources, and gim under each pruning rule")
     add("--data", metavar="NAME|DIR", help=f"a data set or a folder, with true depth (default: {DEFAULT_DATA})")
     add("--seed", type=flags.seeds, default=[0], metavar="N[,N…]")
     add("--out", type=flags.path, required=True, metavar="DIR", help="keeps the rows that it already has")

@@ -13,7 +13,9 @@ from . import flags, printing
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    flags.add_memories(parser, "default: gim")
+    flags.add_rows(parser, "--memory", "memories, each trained with a model of its own (default: gim)")
+    flags.add_rows(parser, "--policy", "cache policies, on starter:causal or a causal --checkpoint")
+    flags.add_rows(parser, "--model", "whole world models, which are not trained", every="")
     add("--ablation", choices=list(ABLATIONS), action="append", default=[], help="one of the paper's Tables 2-4")
     add("--vary", action="append", metavar="KEY=VALUE,VALUE…", help="one table and a curve along any setting")
     add("--data", metavar="NAME|DIR", help="a data set, or a root in MIND's layout (default: room)")

@@ -1,5 +1,7 @@
 """Finds the trained model that `--checkpoint` names."""
 
+from pathlib import Path
+
 from memops import MemopsError, hub
 from memops.model import read_config
 
@@ -10,15 +12,18 @@ from .request import Request
 _SUBFOLDERS = {"1st": "first_person", "3rd": "third_person"}
 
 
-def find(request: Request, perspective: str | None) -> Checkpoint:
-    """Locate the checkpoint. Of a download that has a folder for each perspective, the right one is taken."""
+def locate(request: Request, perspective: str | None) -> Path:
+    """Find the checkpoint's folder. Of a download that has one for each perspective, the right one is taken."""
     assert request.checkpoint is not None
     subfolder = request.subfolder
     if subfolder is None:
         root = hub.locate(request.checkpoint, None, request.revision, ["config.json", "*/config.json"])
         usual = _SUBFOLDERS[perspective or "1st"]
         subfolder = usual if not (root / "config.json").exists() and (root / usual).is_dir() else None
-    folder = hub.locate(request.checkpoint, subfolder, request.revision)
+    return hub.locate(request.checkpoint, subfolder, request.revision)
+
+
+def read(folder: Path, perspective: str | None) -> Checkpoint:
     config, is_gim_world = read_config(folder)
     if perspective and config.perspective not in (None, perspective):
         raise MemopsError(

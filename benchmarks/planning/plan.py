@@ -22,7 +22,13 @@ from ..support.faults import Faults
 from ..training.checkpoint import Checkpoint
 from . import checkpoints, rows, splits, teacher_choice
 from .presets import ABLATIONS, DEFAULT_MEMORY, Tree
-from .request import Request
+from .request import Request, as_tree
+from .presets import overlaid
+from . import stored_run
+from .model_rows import check_can_run, model_rows
+from .policy_rows import STARTER, CausalCheckpoint, policy_rows
+from ..datasets.base import TRAIN
+from memops.causal.model import is_causal
 from .resolver import open_dataset, registered, resolve, warn_of_unused_defaults
 from .rows import PlannedRow
 from .spec import Spec
@@ -32,9 +38,14 @@ from .stored_run import EarlierRun
 
 @attrs.frozen(eq=False)
 class Plan:
-    """`lost` names the memories that a faulty plugin should have supplied. `teacher` is None if no row needs one.
+    """A run's settings, clips and rows.
 
-    `identity` is what its folder keeps for life. `relatives` are other folders whose training it may reuse.
+    lost: the memories that a faulty plugin should have supplied.
+    skipped: a sentence on each row that cannot run here.
+    causal: the model that policies share, if there are any.
+    teacher: None if no row needs one.
+    identity: what its folder keeps for life.
+    relatives: other folders whose training it may reuse.
     """
 
     request: Request
@@ -43,7 +54,9 @@ class Plan:
     splits: Splits
     rows: list[PlannedRow]
     lost: list[str]
+    skipped: list[str]
     checkpoint: Checkpoint | None
+    causal: CausalCheckpoint | None
     teacher: Choice | None
     identity: dict[str, Any]
     out: Path
@@ -71,6 +84,7 @@ class Resolved:
     spec: Spec
     dataset: Dataset
     checkpoint: Checkpoint | None
+    causal: CausalCheckpoint | None
     version: str
 
 
@@ -90,19 +104,34 @@ def _adopt_classes(request: Request, changes: Tree) -> None:
                 registered(kind, cls)
 
 
-def resolved(request: Request, default_preset: str = "cpu", relatives: Sequence[Path] = ()) -> Resolved:
+def _trained_models(request: Request, perspective: str | None) -> tuple[Checkpoint | None, CausalCheckpoint | None]:
+    """Read the model that memories start from, and the one that policies share."""
+    folder = checkpoints.locate(request, perspective) if request.checkpoint else None
+    if folder and (is_causal(folder) or (request.policy and not request.memory)):
+        return None, CausalCheckpoint.read(str(request.checkpoint), folder)
+    checkpoint = checkpoints.read(folder, perspective) if folder else None
+    return checkpoint, CausalCheckpoint.read(STARTER) if request.policy else None
+
+
+def resolved(
+    request: Request, default_preset: str = "cpu", relatives: Sequence[Path] = (), for_outside_models: bool = False
+) -> Resolved:
     """Decide a request's settings. A new folder follows its `relatives`, if another version began those."""
     load_plugins(request)
     changes = request.changes()
     _adopt_classes(request, changes)
     earlier = EarlierRun.find([request.out, *relatives] if request.out else [])
-    stored = earlier.settings if earlier else None
+    stored = earlier.settings if earlier else {}
     data = open_dataset(request.data, changes, request.perspective, stored)
+    if for_outside_models and data[1].for_outside_models and not earlier:
+        changes = overlaid(as_tree(data[1].for_outside_models.items()), changes)
+        data = open_dataset(request.data, changes, request.perspective)
     available = data[1].perspectives
     perspective = request.perspective or (available[0] if len(available) == 1 else None)
     if perspective is not None and perspective not in available:
         raise MemopsError(f"the data has no {perspective}-person clips. Use --perspective {available[0]}.")
-    checkpoint = checkpoints.find(request, perspective) if request.checkpoint else None
+
+    checkpoint, causal = _trained_models(request, perspective)
     if earlier:
         default_preset = earlier.preset
     elif checkpoint:
@@ -113,20 +142,41 @@ def resolved(request: Request, default_preset: str = "cpu", relatives: Sequence[
         data=data,
         perspective=perspective,
         trained=checkpoint.config if checkpoint else None,
-        over_preset=stored,
+        over_preset=overlaid(causal.settings if causal and not request.names_memories else {}, stored),
     )
     if spec.perspective != (perspective or available[0]):  # the checkpoint chose it, and a folder's splits may differ
         data = open_dataset(request.data, changes, spec.perspective, stored)
-    return Resolved(spec, data[1], checkpoint, earlier.version if earlier else memops.__version__)
+    return Resolved(spec, data[1], checkpoint, causal, earlier.version if earlier else memops.__version__)
 
 
-def _memories(request: Request, checkpoint: Checkpoint | None) -> list[Any]:
+def _memories(request: Request, found: Resolved) -> list[Any]:
     asked = list(request.memory)
     for name in request.ablation:
         if name not in ABLATIONS:
             raise MemopsError(f"unknown ablation '{name}'. {suggest(name, ABLATIONS)}")
         asked += ABLATIONS[name]
-    return asked or [checkpoint.config.memory.name if checkpoint else DEFAULT_MEMORY]
+    if not asked and found.checkpoint:
+        return [found.checkpoint.config.memory.name]
+    return asked or ([] if found.causal or request.model else [DEFAULT_MEMORY])
+
+
+def _rows(request: Request, found: Resolved) -> tuple[list[PlannedRow], list[str], list[str]]:
+    """Return the rows, the memories that are lost to a faulty plugin, and a sentence on each row that is skipped."""
+    spec, trained = found.spec, found.checkpoint.config.memory if found.checkpoint else None
+    planned, lost = rows.memory_rows(_memories(request, found), spec, trained)
+    skipped: list[str] = []
+    if found.causal:
+        policies, skipped = policy_rows(request.policy or [found.causal.config.policy], spec, found.causal)
+        planned += policies
+    planned += model_rows(request.model, spec)
+    return rows.with_seeds(planned, request.seed, spec), lost, skipped
+
+
+def _needs_training_clips(request: Request, found: Resolved, planned: Sequence[PlannedRow]) -> bool:
+    """A folder whose memories were trained on them goes on checking them, whatever rows are added."""
+    identity = (stored_run.read_identity(request.out) if request.out else None) or {}
+    has_memories = not planned or any(row.memory for row in planned) or TRAIN in identity.get("data_hashes", {})
+    return (has_memories and found.spec.train.steps > 0) or _fits_codec(found.spec, found.checkpoint)
 
 
 def _data_faults(request: Request) -> list[str]:
@@ -142,7 +192,8 @@ def make_plan(request: Request, outsider: PlannedRow | None = None, relatives: t
     """With an `outsider`, that row is the only one beside the controls, and nothing is trained."""
     faults = Faults()
     with faults.caught():
-        found = resolved(request, relatives=relatives)
+        only_models = bool(request.model) and not (request.names_memories or request.policy or request.checkpoint)
+        found = resolved(request, relatives=relatives, for_outside_models=only_models)
     if faults and isinstance(request.data, str | Path) and Path(request.data).expanduser().is_dir():
         faults += _data_faults(request)
     faults.check()
@@ -150,12 +201,14 @@ def make_plan(request: Request, outsider: PlannedRow | None = None, relatives: t
     spec, checkpoint = found.spec, found.checkpoint
     planned: list[PlannedRow] = [outsider] if outsider else []
     lost: list[str] = []
+    skipped: list[str] = []
     with faults.caught():
         if outsider is None:
-            trained = checkpoint.config.memory if checkpoint else None
-            planned, lost = rows.plan(_memories(request, checkpoint), request.seed, spec, trained)
+            planned, lost, skipped = _rows(request, found)
     with faults.caught():
-        data = splits.load(found.dataset, spec, training=spec.train.steps > 0 or _fits_codec(spec, checkpoint))
+        data = splits.load(found.dataset, spec, training=_needs_training_clips(request, found, planned))
+        for row in (row for row in planned if row.model):
+            check_can_run(row, found.dataset, data, spec)
         if request.swapped and len(data.tests[MEMORY_TEST]) < 2:
             raise MemopsError("--swapped needs at least two test clips")
     faults.check()
@@ -177,7 +230,9 @@ def make_plan(request: Request, outsider: PlannedRow | None = None, relatives: t
         splits=data,
         rows=planned,
         lost=lost,
+        skipped=skipped,
         checkpoint=checkpoint,
+        causal=found.causal,
         teacher=teacher,
         identity=identity | {"version": found.version},
         out=out,

@@ -1,6 +1,7 @@
 """What a user asks for, by flags or by keywords, before any of it is resolved."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,10 @@ SHORTHANDS = {
     "device": "run.device",
 }
 """The options that stand for one setting."""
+ITEM = re.compile(r'(?:"[^"]*"|\[[^\]]*\]|[^,])+')
+"""An item of a list reaches to the next comma that is not in quotes or brackets."""
+_ASSIGNMENT = re.compile(r'(?:"[^"]*"|:(?!\s*[\w.-]+\s*=)|[^:])+')
+"""KEY=VALUE reaches to the next colon that is not in quotes, and that another KEY= follows."""
 _LISTS = ("score.metrics", "data.tests", "monitor.log")
 
 
@@ -45,7 +50,7 @@ def _names(value: Any) -> tuple[Any, ...]:
     """Text is split at commas. Classes and instances stay as they are."""
     names: list[Any] = []
     for item in _several(value):
-        names += filter(None, map(str.strip, item.split(","))) if isinstance(item, str) else [item]
+        names += filter(None, map(str.strip, ITEM.findall(item))) if isinstance(item, str) else [item]
     return tuple(names)
 
 
@@ -64,6 +69,8 @@ class Request:
     """A field for each flag of the command. Where a flag takes a name, its field also takes a class or an instance."""
 
     memory: tuple[Any, ...] = attrs.field(default=(), converter=_names)
+    policy: tuple[Any, ...] = attrs.field(default=(), converter=_names)
+    model: tuple[Any, ...] = attrs.field(default=(), converter=_several)
     ablation: tuple[str, ...] = attrs.field(default=(), converter=_names)
     data: Any = None
     perspective: str | None = None
@@ -100,6 +107,10 @@ class Request:
         if unknown := options.keys() - known.keys():
             raise MemopsError(f"unknown option '{min(unknown)}'. {suggest(min(unknown), known)}")
         return cls(**{name: value for name, value in options.items() if value is not None})
+
+    @property
+    def names_memories(self) -> bool:
+        return bool(self.memory or self.ablation)
 
     def changes(self) -> Tree:
         """By section and key. An option of its own wins over `settings` and `set`, and those over `config`."""
@@ -148,5 +159,5 @@ def assignment(text: str) -> tuple[str, Any]:
 
 def name_and_settings(text: str) -> tuple[str, dict[str, Any]]:
     """NAME[:KEY=VALUE…]"""
-    name, *assignments = (part.strip() for part in text.split(":"))
-    return name.lower(), dict(map(assignment, assignments))
+    name, _, assignments = text.partition(":")
+    return name.strip().lower(), dict(map(assignment, _ASSIGNMENT.findall(assignments)))

@@ -27,11 +27,13 @@ from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
 
 DEFAULT_DATA = "room"
 FOLDER = "folder"
+ONLY_BY_FLAG = {"metric": "--metrics NAME:KEY=VALUE", "video_model": "--model NAME:KEY=VALUE"}
+"""The sections that `--set` does not take, and how to change them."""
 _METRIC_ALIASES = {"rpe_trans": "rpe", "rpe_rot": "rpe"}
 _ONE_MEMORY = "memory "
 """How a section for one memory begins, as in "memory gim.keep"."""
 _EVERY_PRESET = "*"
-_BUILT_WITH_THE_MODEL = ("backbone", "codec", "objective")
+_BUILT_WITH_THE_MODEL = ("backbone", "codec", "objective", "policy")
 
 
 def registered(kind: str, given: Any) -> str:
@@ -87,10 +89,12 @@ def _check_keys(changes: Tree) -> None:
     for section, values in changes.items():
         for name in values:
             key = f"{section}.{name}".rstrip(".")
-            if key == "memory.name":
-                faults.append("memory.name is not a setting. Use --memory.")
-            elif section == "metric":
-                faults.append(f"{key} is not a setting. Use --metrics NAME:KEY=VALUE.")
+            if key in ("memory.name", "policy.name"):
+                faults.append(f"{key} is not a setting. Use --{section}.")
+            elif key == "policy.budget":
+                faults.append("all policies share one budget, which is model.memory_frames")
+            elif section in ONLY_BY_FLAG:
+                faults.append(f"{key} is not a setting. Use {ONLY_BY_FLAG[section]}.")
             elif key not in known and not (name and section in KINDS):
                 meant = [other for other in reversed(known) if other.endswith(f".{key}")]  # train.steps, not sampler's
                 meant += [f"{other}.{name}" for other in KINDS if suggest(section, KINDS).endswith(f"'{other}'?")]
@@ -239,6 +243,7 @@ def resolve(
         estimator=choices["estimator"],
         depth_estimator=choices["depth_estimator"],
         memory=merged.get("memory", {}),
+        policy=merged.get("policy", {}),
         objective=merged.get("objective", {}),
         components=components,
         named_memories=named_memories,

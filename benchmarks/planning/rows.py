@@ -32,7 +32,7 @@ def slug(name: str) -> str:
 
 @attrs.frozen(eq=False)
 class PlannedRow:
-    """A memory with its objectives and a seed; or a user's `predictor`; or else the control of that name.
+    """A row to make, with its seed: a `memory`, a `policy`, a `model`, a user's `predictor`, or else a control.
 
     A `swapped` row is the same model, handed another clip's context. `weights` are those that its memory starts from.
     """
@@ -45,20 +45,24 @@ class PlannedRow:
     swapped: bool = False
     predictor: Predictor | None = None
     weights: dict[str, Tensor] | None = None
+    policy: Choice | None = None
+    model: Choice | None = None
+    needs_depth: bool = False
 
     @property
     def kind(self) -> str:
-        if self.memory is not None:
-            return "memory"
-        return "control" if self.predictor is None else "prediction"
+        """What `results.json` calls it."""
+        subjects = {"memory": self.memory, "policy": self.policy, "model": self.model, "prediction": self.predictor}
+        return next((kind for kind, subject in subjects.items() if subject is not None), "control")
+
+    @property
+    def reads_latents(self) -> bool:
+        """Whether it rolls out a model of ours, on the run's codec."""
+        return self.kind in ("memory", "policy")
 
     @property
     def label(self) -> str:
         return f"{self.name} (another clip's memory)" if self.swapped else self.name
-
-    @property
-    def needs_depth(self) -> bool:
-        return self.memory is not None and registry().find("operator", self.memory.name).needs_depth
 
     @property
     def needs_teacher(self) -> bool:
@@ -72,7 +76,7 @@ class PlannedRow:
         return self.home(out) / "swapped" if self.swapped else self.home(out)
 
 
-def _accepted(kind: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
+def accepted(kind: str, name: str, changes: dict[str, Any]) -> dict[str, Any]:
     keys = attrs.fields_dict(registry().find(kind, name).Config)
     return {key: value for key, value in changes.items() if key in keys}
 
@@ -88,8 +92,12 @@ def note(key: str, value: Any) -> str:
     return f"{key}={_written(value)}"
 
 
-def _changed(default: Choice, chosen: Choice) -> list[str]:
+def changed(default: Choice, chosen: Choice) -> list[str]:
     return [note(key, value) for key, value in chosen.config.items() if value != default.config[key]]
+
+
+def row_name(name: str, notes: Sequence[str]) -> str:
+    return f"{name} [{', '.join(notes)}]" if notes else name
 
 
 def _objective_names(asked: Any) -> list[str]:
@@ -120,25 +128,27 @@ def parse(given: Any, spec: Spec, trained: Choice | None = None) -> PlannedRow:
         raise MemopsError(f"a memory cannot be called '{name}', which is a control. Rename it.")
 
     objective_names = _objective_names(own.pop("objective", spec.objective.get("name", usual)))
-    changes = _accepted("operator", name, spec.memory) | spec.named_memories.get(name, {}) | own
+    changes = accepted("operator", name, spec.memory) | spec.named_memories.get(name, {}) | own
     memory = choose(spec.components, "memory", name, changes)
-    notes = _changed(choose(spec.components, "memory", name, {}), memory)
+    notes = changed(choose(spec.components, "memory", name, {}), memory)
     if objective_names != usual:
         notes.append(f"objective={'+'.join(objective_names) or 'none'}")
     objectives = []
     for objective in objective_names:
-        changes = _accepted("objective", objective, spec.objective)
+        changes = accepted("objective", objective, spec.objective)
         objectives.append(choose(spec.components, "objective", objective, changes))
-        notes += _changed(choose(spec.components, "objective", objective, {}), objectives[-1])
+        notes += changed(choose(spec.components, "objective", objective, {}), objectives[-1])
     if trained and trained.name != name:
         notes.append(f"on {trained.name}'s backbone")
-    return PlannedRow(f"{name} [{', '.join(notes)}]" if notes else name, memory, tuple(objectives), weights=weights)
+    needs_depth = registry().find("operator", name).needs_depth
+    return PlannedRow(row_name(name, notes), memory, tuple(objectives), weights=weights, needs_depth=needs_depth)
 
 
 def check_used(rows: Sequence[PlannedRow], spec: Spec) -> None:
-    """A change to `memory` or `objective` must reach at least one row."""
+    """A change to `memory`, `policy` or `objective` must reach at least one row."""
     used = {
         "memory": [row.memory for row in rows if row.memory],
+        "policy": [row.policy for row in rows if row.policy],
         "objective": [objective for row in rows for objective in row.objectives],
     }
     names = {choice.name for choice in used["memory"]}
@@ -158,10 +168,8 @@ def _expanded(asked: Sequence[Any]) -> list[Any]:
     return expanded
 
 
-def plan(
-    asked: Sequence[Any], seeds: Sequence[int], spec: Spec, trained: Choice | None
-) -> tuple[list[PlannedRow], list[str]]:
-    """The rows to train, and the names of the memories that are lost to a faulty plugin."""
+def memory_rows(asked: Sequence[Any], spec: Spec, trained: Choice | None) -> tuple[list[PlannedRow], list[str]]:
+    """Return the rows to train, and the names of the memories that are lost to a faulty plugin."""
     faults, lost = Faults(), []
     rows: dict[str, PlannedRow] = {}
     given_as: dict[str, Any] = {}
@@ -179,5 +187,13 @@ def plan(
                 raise MemopsError(f"two different memories would both be the row '{row.name}'. Rename one class.")
             rows[row.name] = row
     faults.check()
-    check_used(list(rows.values()), spec)
-    return [attrs.evolve(row, seed=seed) for seed in seeds for row in rows.values()], lost
+    return list(rows.values()), lost
+
+
+def with_seeds(rows: Sequence[PlannedRow], seeds: Sequence[int], spec: Spec) -> list[PlannedRow]:
+    """Check the run's rows as a whole, and repeat them for each seed."""
+    check_used(rows, spec)
+    names = [*CONTROLS, *(row.name for row in rows)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise MemopsError(f"two rows would both be called '{twice}'. Give one another name or label.")
+    return [attrs.evolve(row, seed=seed) for seed in seeds for row in rows]

@@ -69,6 +69,8 @@ SECTIONS: dict[str, type] = {
 }
 KINDS = {
     "memory": "operator",
+    "policy": "policy",
+    "video_model": "model",
     "objective": "objective",
     "backbone": "backbone",
     "codec": "codec",
@@ -86,7 +88,7 @@ _LOCAL_TRAINING = ("micro_batch", "parallel", "recompute", "save_every")
 
 @attrs.frozen(kw_only=True)
 class Spec:
-    """`memory` and `objective` are changes for every row that has such a setting. `teacher` may be `auto`.
+    """`memory`, `policy` and `objective` are changes for every row that has such a setting. `teacher` may be `auto`.
 
     `components` has the settings that single components start from, under names such as "memory gim", and
     `named_memories` the user's changes to single memories, by their names.
@@ -107,6 +109,7 @@ class Spec:
     estimator: Choice
     depth_estimator: Choice
     memory: dict[str, Any]
+    policy: dict[str, Any]
     objective: dict[str, Any]
     components: Tree
     named_memories: Tree
@@ -122,7 +125,7 @@ class Spec:
     def shared(self) -> dict[str, Any]:
         """As JSON, what all rows of a folder must share: not how to compute, what to watch, or which metrics."""
         tree = unstructure(self)
-        for section in ("run", "monitor", "metrics", "components", "named_memories"):
+        for section in ("run", "monitor", "metrics", "policy", "components", "named_memories"):
             del tree[section]
         del tree["model"]["memory"], tree["model"]["preset"]
         del tree["score"]["download"], tree["score"]["metrics"]

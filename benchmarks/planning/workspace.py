@@ -13,6 +13,7 @@ from memops.config import defaults, differences
 from memops.registry import registry
 from memops.storage import DRAFTS, remove_abandoned, write_json, write_text, writing_to
 
+from ..datasets.base import TRAIN
 from ..provenance.weights import CACHE_TAG
 from . import stored_run
 
@@ -56,6 +57,13 @@ def _comparable(old: Any, new: Any, key: str = "") -> Any:
     return {inner: _comparable(old.get(inner), new[inner], inner) for inner in new}
 
 
+def _with_training_clips(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Let a folder that has trained nothing yet take on the training clips of its first memory."""
+    if TRAIN not in new.get("data_hashes", {}):
+        return old
+    return old | {"data_hashes": {TRAIN: new["data_hashes"][TRAIN]} | old["data_hashes"]}
+
+
 def check_unchanged(out: Path, identity: dict[str, Any]) -> None:
     old = stored_run.read_identity(out)
     if old is None:
@@ -68,14 +76,15 @@ def check_unchanged(out: Path, identity: dict[str, Any]) -> None:
     if old["command"] != new["command"]:
         changes = [f"command: {old['command']} → {new['command']}"]
     else:
-        changes = differences(_comparable(old, new), new)
+        changes = differences(_comparable(_with_training_clips(old, new), new), new)
     if changes:
         raise MemopsError(f"{out}: was used with other settings ({'; '.join(changes)}). Use another --out.")
 
 
 def claim(out: Path, identity: dict[str, Any]) -> None:
     check_unchanged(out, identity)
-    if not (out / stored_run.FILE).exists():
+    old = stored_run.read_identity(out)
+    if old is None or old != _with_training_clips(old, identity):
         write_json(out / stored_run.FILE, identity)
 
 

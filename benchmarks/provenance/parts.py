@@ -24,6 +24,7 @@ class Part(Sparse):
 
     kind: of a registered component.
     files: the digest of each of the user's files behind it, so that it can be checked without being loaded.
+    stores: the files, folders and hub ids that it said it loads, so that they can be checked likewise.
     revisions: the commit of each hub id that it names, or None for one that is not downloaded.
     seed: the one that a stage was given.
     """
@@ -34,6 +35,7 @@ class Part(Sparse):
     weights: str | None = None
     kind: str | None = None
     files: dict[str, str] | None = attrs.field(default=None, eq=False)
+    stores: list[str] | None = attrs.field(default=None, eq=False)
     revisions: dict[str, str | None] | None = attrs.field(default=None, eq=False)
     seed: int | None = None
 
@@ -87,14 +89,13 @@ def _named_components(settings_class: type, settings: Mapping[str, Any]) -> list
 def describe(
     kind: str,
     choice: Choice,
-    weights: str | Path | None = None,
-    *,
+    *weights: str | Path | None,
     run_by: Sequence[Any] = (),
     digest: WeightsDigest = weights_digest,
 ) -> Part:
     """Describe a registered component.
 
-    `weights` is a folder or hub id that it loads from, beside any that its settings name. `run_by` is code of ours
+    `weights` are files, folders or hub ids that it loads, beside any that its settings name. `run_by` is code of ours
     that counts as part of its source.
     """
     cls = registry().find(kind, choice.name)
@@ -103,16 +104,18 @@ def describe(
     is_data = kind == "dataset"  # its values and files are its clips, which have digests of their own
     held = [] if instance is None or is_data else [instance]
     code = Code(cls, *held, *_named_components(cls.Config, settings), *run_by)
-    stores = [digest(weights)] if weights else []
-    stores += [] if is_data else _named_weights(cls.Config, settings, digest)
+    stores = list(_texts(weights))
+    digests = [digest(store) for store in stores]
+    digests += [] if is_data else _named_weights(cls.Config, settings, digest)
     hub_ids = [text for text in _texts([weights, settings]) if hub.is_id(text)]
     return Part(
         name=choice.name,
         config=_as_json(settings),
         source=code.digest,
-        weights=fingerprint(stores) if stores else None,
+        weights=fingerprint(digests) if digests else None,
         kind=kind,
         files=code.own_files or None,
+        stores=stores or None,
         revisions={hub_id: hub.revision_of(hub_id) for hub_id in hub_ids} or None,
     )
 
@@ -152,7 +155,7 @@ def as_it_is_now(part: Part, accept_changes: bool = False, **options: Any) -> Pa
     if part.kind is not None and _is_loaded(part):
         known = attrs.fields_dict(registry().find(part.kind, part.name).Config)
         settings = {key: value for key, value in part.config.items() if key in known}
-        now = describe(part.kind, Choice(part.name, settings), **options)
+        now = describe(part.kind, Choice(part.name, settings), *(part.stores or ()), **options)
         return attrs.evolve(now, weights=now.weights or part.weights)
     files = {path: sources.digest_on_disk(Path(path)) for path in part.files or ()} or None
     if accept_changes:
