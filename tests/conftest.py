@@ -5,9 +5,7 @@ import torch
 from helpers import SHORT, mind
 from threadpoolctl import threadpool_limits
 
-from benchmarks.datasets import video
-from benchmarks.experiment import row_training
-from benchmarks.training import heap, stage
+from benchmarks.training import heap
 from memops.learner import Learner
 from memops.registry import registry
 

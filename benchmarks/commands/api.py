@@ -14,8 +14,8 @@ from memops.errors import suggest
 from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import Clip
 from ..evaluation.controls import CONTROLS
-from ..evaluation.models.base import VideoModel
 from ..evaluation.makers.function import Predictor
+from ..evaluation.models.base import VideoModel
 from ..experiment import runner
 from ..planning import splits
 from ..planning.plan import make_plan, resolved
@@ -56,7 +56,9 @@ def train(memory: Any = None, **options: Any) -> WorldModel:
     return runner.train(make_plan(_one_run({"memory": memory, **options})))
 
 
-def evaluate(model: WorldModel | str | Path | VideoModel | Predictor, *, name: str | None = None, **options: Any) -> Results:
+def evaluate(
+    model: WorldModel | str | Path | VideoModel | Predictor, *, name: str | None = None, **options: Any
+) -> Results:
     """Score a model beside the controls, with the options of `run`. Without `out`, no file is left.
 
     `model` is a `WorldModel`, a checkpoint, a `VideoModel`, or any function from a `Clip` to its uint8 frames

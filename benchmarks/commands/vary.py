@@ -1,7 +1,6 @@
 """One run for each value of a setting, joined into one table."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from ..report import merge, publish
 from ..report.results import Results
 from ..support.faults import Faults
 from ..training.processes import Cluster
-
 
 
 def parse(vary: Any) -> tuple[str, list[Any]]:

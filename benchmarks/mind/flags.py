@@ -41,7 +41,9 @@ def rows(text: str) -> str:
 
 
 def add_rows(parser: ArgumentParser, flag: str, about: str, every: str = "|all") -> None:
-    parser.add_argument(flag, type=rows, action="append", default=[], metavar=f"NAME[:KEY=VALUE][,…]{every}", help=about)
+    parser.add_argument(
+        flag, type=rows, action="append", default=[], metavar=f"NAME[:KEY=VALUE][,…]{every}", help=about
+    )
 
 
 def add_preset(parser: ArgumentParser, default: str | None = None) -> None:

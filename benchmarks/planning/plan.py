@@ -10,25 +10,22 @@ import attrs
 
 import memops
 from memops import MemopsError, load_plugin
+from memops.causal.model import is_causal
 from memops.component import Component
 from memops.config import Choice
 from memops.errors import suggest
 from memops.registry import registry
 
-from ..datasets.base import MEMORY_TEST, Dataset
+from ..datasets.base import MEMORY_TEST, TRAIN, Dataset
 from ..provenance.fingerprints import fingerprint
 from ..provenance.weights import SAMPLING_VERSIONS, sampled_digest, weights_digest
 from ..support.faults import Faults
 from ..training.checkpoint import Checkpoint
-from . import checkpoints, rows, splits, teacher_choice
-from .presets import ABLATIONS, DEFAULT_MEMORY, Tree
-from .request import Request, as_tree
-from .presets import overlaid
-from . import stored_run
+from . import checkpoints, rows, splits, stored_run, teacher_choice
 from .model_rows import check_can_run, model_rows
 from .policy_rows import STARTER, CausalCheckpoint, policy_rows
-from ..datasets.base import TRAIN
-from memops.causal.model import is_causal
+from .presets import ABLATIONS, DEFAULT_MEMORY, Tree, overlaid
+from .request import Request, as_tree
 from .resolver import open_dataset, registered, resolve, warn_of_unused_defaults
 from .rows import PlannedRow
 from .spec import Spec
