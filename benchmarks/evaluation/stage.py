@@ -32,6 +32,18 @@ class Generation:
         future = len(clip) - clip.mark
         return future if test == MIRROR_TEST else self.score.frames(future)
 
+    def donor(self, test: str, clip: Clip) -> Clip:
+        """Name the clip whose context a swapped row is handed: the one before this one.
+
+        In a mirror test, paths that start from the same image are passed over.
+        """
+        clips = self.tests[test]
+        place = clips.index(clip)
+        earlier = [clips[place - back] for back in range(1, len(clips) + 1)]
+        if test != MIRROR_TEST:
+            return earlier[0]
+        return next((other for other in earlier if other.footage.digest != clip.footage.digest), earlier[0])
+
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class VideoMaker(ABC):

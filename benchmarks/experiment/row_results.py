@@ -86,7 +86,8 @@ def describe(experiment: Experiment, row: PlannedRow) -> results.Row:
     entry.stride = experiment.codec.stride
     entry.kept = {clip.name: [chunk.kept for chunk in notes[clip].chunks or ()] for clip in views.shown(clips)}
     if row.policy:
-        return attrs.evolve(entry, cost=_cost(list(notes.values()), train_seconds=None))
+        cost = _cost(list(notes.values()), train_seconds=None)
+        return attrs.evolve(entry, cost=attrs.evolve(cost, memory_over_backbone=None))  # it is not timed apart
     record = RowFolder(row.home(experiment.out)).record() or Record()
     return attrs.evolve(
         entry,
@@ -99,12 +100,17 @@ def describe(experiment: Experiment, row: PlannedRow) -> results.Row:
     )
 
 
-def _glimpse(experiment: Experiment, kept: list[list[int]], clip: Clip, predicted: Footage) -> str | None:
+def _glimpse(experiment: Experiment, entry: results.Row, clip: Clip, predicted: Footage) -> str | None:
     """A picture of what the chunk halfway through the rollout drew on."""
+    kept, causal = (entry.kept or {}).get(clip.name, []), experiment.plan.causal
     stride, middle = experiment.codec.stride, len(kept) // 2
     if not kept or not kept[middle]:
         return None
-    start, _ = generation.chunks(clip.mark, predicted.info.frames, stride, experiment.spec.model.chunk)[middle]
+    length = causal.config.block if entry.policy and causal else experiment.spec.model.chunk
+    spans = generation.chunks(clip.mark, predicted.info.frames, stride, length)
+    if len(spans) != len(kept):  # a policy's row that this run did not ask for, on a model of another block
+        return None
+    start, _ = spans[middle]
     frame_of = first_frames(start + 1, stride).tolist()
     sources = [frame_of[latent] for latent in kept[middle] if latent < start]
     previews = views.Previews(experiment.out, experiment.scorer)
@@ -131,7 +137,7 @@ def with_scores(experiment: Experiment, entry: results.Row) -> results.Row:
             pictures.add_worst(experiment.out, scores, predicted, clip)
             if test == MEMORY_TEST and clip in shown:
                 scores.preview = views.Previews(experiment.out, experiment.scorer).of_prediction(predicted, clip)
-                if glimpse := _glimpse(experiment, (entry.kept or {}).get(clip.name, []), clip, predicted):
+                if glimpse := _glimpse(experiment, entry, clip, predicted):
                     glimpses[clip.name] = glimpse
     spec = experiment.spec
     entry = attrs.evolve(entry, estimator=spec.estimator.name, depth_estimator=spec.depth_estimator.name)

@@ -7,7 +7,6 @@ import attrs
 
 from memops import WorldModel
 
-from ...datasets.base import MIRROR_TEST
 from ...datasets.clip import Clip
 from ...training.acceleration import inference
 from ...training.checkpoint import RowModel
@@ -36,17 +35,8 @@ class MemoryVideos(VideoMaker):
     def model(self) -> WorldModel:
         return self.start.trained(self.inputs.codec, self.trained)
 
-    def _donor(self, test: str, clip: Clip) -> Clip:
-        """Take the clip before this one. In a mirror test, paths that start from the same image are passed over."""
-        clips = self.job.tests[test]
-        place = clips.index(clip)
-        earlier = [clips[place - back] for back in range(1, len(clips) + 1)]
-        if test != MIRROR_TEST:
-            return earlier[0]
-        return next((other for other in earlier if other.footage.digest != clip.footage.digest), earlier[0])
-
     def _order(self, test: str, clip: Clip) -> generation.Order:
-        donor = self._donor(test, clip) if self.swapped else None
+        donor = self.job.donor(test, clip) if self.swapped else None
         return generation.Order(
             clip=clip,
             context=self.inputs.context(clip, self.model.memory.needs_depth, donor),
