@@ -38,7 +38,7 @@ _RENUMBERED, _STRETCHED = 0.25, 0.25
 class CausalTraining:
     """The recipe of `starter:causal`."""
 
-    steps: int = between(5000, 1)
+    steps: int = between(4000, 1)
     """Steps of the optimiser, of one clip each."""
     clips: int = between(800, 1)
     """How many training clips of the suite it sees."""
@@ -50,7 +50,7 @@ class CausalTraining:
     seed: int = 0
 
 
-class _Draws:
+class Draws:
     """One step's random choices."""
 
     def __init__(self, generator: torch.Generator) -> None:
@@ -66,7 +66,7 @@ class _Draws:
         return bool(self.uniform() < share)
 
 
-def _blocks(clip: Frames, block: int, draw: _Draws) -> tuple[Tensor, Cameras]:
+def _blocks(clip: Frames, block: int, draw: Draws) -> tuple[Tensor, Cameras]:
     """Take runs of blocks [M, L, C, H, W] in other colours, with cameras [M, L] whose times are their indices."""
     size = 1 if draw.chance(_SINGLE_LATENTS) else block
     count = len(clip) // size
@@ -80,12 +80,12 @@ def _blocks(clip: Frames, block: int, draw: _Draws) -> tuple[Tensor, Cameras]:
     return clip.latents[0, index][:, :, colours].float(), Cameras(c2w, clip.cameras.intrinsics[0, index], index)
 
 
-def _blind_costs(ages: Tensor, cameras: Cameras, draw: _Draws) -> Tensor:
+def _blind_costs(ages: Tensor, cameras: Cameras, draw: Draws) -> Tensor:
     is_newest = ages <= draw.below(_MOST_NEWEST + 1, len(ages), 1)
     return draw.uniform(*ages.shape) - is_newest.float()
 
 
-def _rule_costs(ages: Tensor, cameras: Cameras, draw: _Draws) -> Tensor:
+def _rule_costs(ages: Tensor, cameras: Cameras, draw: Draws) -> Tensor:
     places = torch.cat([cameras.positions, _METRES_A_RADIAN * cameras.rotations[..., 2]], -1).float()
     distances = torch.cdist(places[:, -1], places.flatten(0, 1))
     with_first = ages.float().index_fill(1, torch.tensor([0]), 0)
@@ -97,7 +97,7 @@ _COSTS = {"blind": _blind_costs, "rules": _rule_costs}
 """By mixture: from each latent's place in order before each block [M, M·L], how little that block wants it."""
 
 
-def _times(seen: Tensor, is_past: Tensor, cameras: Cameras, draw: _Draws) -> Tensor:
+def _times(seen: Tensor, is_past: Tensor, cameras: Cameras, draw: Draws) -> Tensor:
     """Number each block's past as policies do: as it is, without gaps, or as after long absences."""
     kind = draw.uniform()
     if kind < _RENUMBERED:
@@ -109,7 +109,7 @@ def _times(seen: Tensor, is_past: Tensor, cameras: Cameras, draw: _Draws) -> Ten
     return times[seen] - times.view_as(cameras.times)[:, :1]
 
 
-def draw_pasts(cameras: Cameras, tokens: int, mixture: str, draw: _Draws) -> Pasts:
+def draw_pasts(cameras: Cameras, tokens: int, mixture: str, draw: Draws) -> Pasts:
     """Draw what each block attends to. A latent has so many `tokens`."""
     blocks, size = cameras.times.shape
     ages = size * torch.arange(blocks)[:, None] - torch.arange(blocks * size)
@@ -123,7 +123,7 @@ def draw_pasts(cameras: Cameras, tokens: int, mixture: str, draw: _Draws) -> Pas
     return Pasts(seen, _times(seen, costs.isfinite(), cameras, draw), visible)
 
 
-def _loss(model: CausalModel, clip: Frames, config: CausalTraining, draw: _Draws) -> Tensor:
+def _loss(model: CausalModel, clip: Frames, config: CausalTraining, draw: Draws) -> Tensor:
     truth, cameras = _blocks(clip, model.config.block, draw)
     rows, columns = model.backbone.grid
 
@@ -156,7 +156,7 @@ def train(
     model.train()
     average = 0.0
     for step in range(config.steps):
-        draw = _Draws(seeds.generator(config.seed, "causal", step))
+        draw = Draws(seeds.generator(config.seed, "causal", step))
         loss = _loss(model, clips[int(draw.below(len(clips)))], config, draw)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
