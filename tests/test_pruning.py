@@ -5,6 +5,7 @@ from helpers import turning, walk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import pdist, squareform
+from scipy.spatial.transform import Rotation
 
 from benchmarks.speed import baseline
 from memops import Cameras, MemopsError, prune
@@ -40,7 +41,7 @@ def brute_force(cameras, budget):
 @given(count=st.integers(30, 60), budget=st.integers(3, 24), seed=st.integers(0, 999))
 def test_mi_picks_what_brute_force_picks(count, budget, seed):
     cameras = walk(count, seed)
-    assert prune(cameras, budget)[0].tolist() == brute_force(cameras, budget)
+    assert prune(cameras, budget, pose_error=0)[0].tolist() == brute_force(cameras, budget)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -82,6 +83,17 @@ def test_identical_poses_and_a_far_origin_do_not_disturb_pruning():
     far = near.c2w.clone()
     far[..., :3, 3] += 100_000
     assert torch.equal(prune(Cameras.from_c2w(far), 20), prune(near, 20))
+
+
+@pytest.mark.parametrize(("step", "degrees"), [(0.2, 0), (0.01, 0.3), (0, 1)])
+def test_a_long_stand_with_jitter_leaves_the_walk_its_share(step, degrees):
+    walked = np.maximum(np.arange(1000) - 749, 0)
+    c2w, rng = turning(degrees * walked).c2w[0].numpy().copy(), np.random.default_rng(0)
+    c2w[:, :3, 3] = np.outer(step * walked, [0, 0, 1]) + rng.normal(0, 1e-3, (1000, 3))
+    c2w[:, :3, :3] = c2w[:, :3, :3] @ Rotation.from_rotvec(rng.normal(0, 1e-3, (1000, 3))).as_matrix()
+    cameras = Cameras.from_c2w(c2w)
+    assert 45 <= (prune(cameras, 200) >= 750).sum() <= 55
+    assert (prune(cameras, 200, pose_error=0) >= 750).sum() < 5
 
 
 def test_a_wrong_rule_is_named():
