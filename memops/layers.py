@@ -78,11 +78,14 @@ class DistanceEmbedding(nn.Module):
 
 
 class GeneratedEmbedding(nn.Module):
-    """One learned vector for generated frames, so that a memory can learn to trust them less."""
+    """One learned vector for generated frames, so that a memory can learn to trust them less.
+
+    It starts at zero, so it changes nothing unless training shows generated frames.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(_LABEL_SCALE * torch.randn(width))
+        self.weight = nn.Parameter(torch.zeros(width))
 
     def forward(self, observed: Tensor) -> Tensor:
         """[B, T, 1, 1, d], to add to each frame's tokens. It is zero where `observed` [B, T] is true."""

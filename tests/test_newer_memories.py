@@ -136,6 +136,12 @@ def test_vmem_passes_over_duplicates():
     assert kept(recall(*build("vmem", 3), history, cameras_at(BEFORE_THE_WALL))) == [0, 5, 6]
 
 
+@pytest.mark.parametrize(("space_newest", "expected"), [(False, [0, 3]), (True, [1, 3])])
+def test_vmem_keeps_its_nearest_candidate_even_beside_the_newest_frame(space_newest, expected):
+    history = film(cameras_at([(0, -1.5, 0), (0.5, -2, 25), (0, -2, 180), (0, -1.5, -8)]))
+    assert kept(recall(*build("vmem", 2, space_newest=space_newest), history, cameras_at(BEFORE_THE_WALL))) == expected
+
+
 def test_surfels_of_a_slanted_wall_have_its_place_normal_and_size():
     frames = film(cameras_at([(0, -1, 20)]))
     surfels = vmem.lift(frames.depth, frames.cameras, (8, 12))[0][0, 0]

@@ -151,16 +151,16 @@ def retrieved(c2w, observed, **config):
 
 def test_with_distrust_retrieval_prefers_an_observed_frame_but_not_one_that_sees_nothing():
     c2w = turning([10, 0, 180]).c2w[0]
-    assert retrieved(c2w, [True, False, False]) == 1
-    assert retrieved(c2w, [True, False, False], distrust=1.0, nearness=1.0) == 0
-    assert retrieved(turning([120, 0, 180]).c2w[0], [True, False, False], distrust=1.0, nearness=1.0) == 1
+    assert retrieved(c2w, [True, False, False], distrust=0.0, nearness=0.0) == 1
+    assert retrieved(c2w, [True, False, False]) == 0
+    assert retrieved(turning([120, 0, 180]).c2w[0], [True, False, False]) == 1
 
 
 def test_with_nearness_retrieval_prefers_a_close_camera_to_one_that_covers_all_from_afar():
     c2w = turning([10, 0, 180]).c2w[0].clone()
     c2w[1, 2, 3] = -6
-    assert retrieved(c2w, [True] * 3) == 1
-    assert retrieved(c2w, [True] * 3, nearness=1.0) == 0
+    assert retrieved(c2w, [True] * 3, nearness=0.0) == 1
+    assert retrieved(c2w, [True] * 3) == 0
 
 
 def test_a_frames_distance_is_embedded_at_each_scale():
@@ -184,6 +184,8 @@ def test_gims_tokens_depend_on_its_distance_embedding():
 
 def test_only_a_generated_frame_gets_the_generated_embedding():
     layer = GeneratedEmbedding(4)
+    assert not layer(torch.tensor([[False]])).any(), "untrained, it must not disturb a rollout"
+    layer.weight.normal_()
     added = layer(torch.tensor([[True, False]]))[0, :, 0, 0]
     assert torch.equal(added, torch.stack([torch.zeros(4), layer.weight]))
 
@@ -192,6 +194,8 @@ def test_only_a_generated_frame_gets_the_generated_embedding():
 @pytest.mark.parametrize("embed_generated", [False, True])
 def test_a_learned_memory_tells_generated_frames_from_observed_ones_only_if_asked(name, embed_generated):
     memory = create_operator(name, width=32, latent_shape=(3, 16, 24), budget=96, embed_generated=embed_generated)
+    if embed_generated:
+        memory.generated_embed.weight.normal_()
     embed, observed = PatchEmbed(32, (3, 16, 24), 4), random_frames(8)
     generated = attrs.evolve(observed, observed=torch.arange(8)[None] < 3)
     first, second = (

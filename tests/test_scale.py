@@ -9,6 +9,7 @@ from helpers import random_frames, small_model, walk
 from benchmarks.datasets.base import WorldConfig
 from benchmarks.datasets.worlds.clips import make_clip
 from memops import Cameras, Frames, MemopsError, Rollout, WorldModel, list_operators
+from memops.learner import Batch, Learner
 from memops.scale import Ruler, usual_step
 
 FACTORS = (0.01, 100)
@@ -75,6 +76,18 @@ def test_without_a_pace_poses_are_metres_and_a_stated_unit_overrules_the_measure
         assert_same(played(metric, scaled(frames, 100), 10), wanted)
     with pytest.raises(MemopsError, match="positive"):
         Rollout(model, unit=0)
+
+
+def test_training_does_not_depend_on_the_unit_of_any_sample(model):
+    def loss(*factors):
+        frames = Frames.cat([scaled(random_frames(10, seed=seed), factor) for seed, factor in enumerate(factors)], 0)
+        history, target = frames.take(slice(8)), frames.take(slice(8, None))
+        batch = Batch(
+            history, target, target.latents.flip(1), torch.ones(2) / 2, history.cameras.take([3]), {}, None, 0
+        )
+        return Learner(model, {})(batch)["flow"]
+
+    torch.testing.assert_close(loss(*FACTORS), loss(1, 1))
 
 
 def test_a_context_gives_one_result_however_it_is_split(model):

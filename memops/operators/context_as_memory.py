@@ -1,6 +1,7 @@
 """Context-as-Memory (arXiv 2506.03141): the history frames whose view overlaps the targets'."""
 
 import math
+from typing import Literal
 
 import attrs
 import torch
@@ -25,10 +26,19 @@ class ContextAsMemoryConfig:
     """How many points in the targets' views measure overlap."""
     recency: float = between(0.2, 0)
     """The penalty for the oldest frame. It falls to 0 at the newest."""
-    nearness: float = between(0.0, 0)
+    nearness: float = between(1.0, 0)
     """The penalty for a frame's distance from the targets in pose. A far camera covers much, but through walls."""
-    distrust: float = between(0.0, 0)
+    near_to: Literal["any", "first"] = "any"
+    """That distance is to the nearest target (`any`), or to the `first`."""
+    distrust: float = between(1.0, 0)
     """The penalty for a generated frame. Without one, a long rollout copies its own copies."""
+
+
+def _distance(history: Cameras, target: Cameras) -> Tensor:
+    """Measure how far each frame [B, T] is in pose from its nearest target."""
+    moved = (history.positions[:, :, None] - target.positions[:, None]).norm(dim=-1)
+    turned = 1 - history.rotations[..., 2] @ target.rotations[..., 2].mT  # one less the cosine between the views
+    return (moved / METRES + turned).amin(-1).float()
 
 
 class ContextAsMemory(MemoryOperator):
@@ -60,8 +70,7 @@ class ContextAsMemory(MemoryOperator):
         batch = torch.arange(len(sees), device="cpu")
         age = torch.arange(count - 1, -1, -1, device="cpu") / count
         penalty = (config.recency * age + TIE_BREAK * age).repeat(len(sees), 1)
-        turn = 1 - history.rotations[..., 2, 2]  # one less the cosine of the angle between the views
-        penalty += config.nearness * (history.positions.norm(dim=-1) / METRES + turn).float()
+        penalty += config.nearness * _distance(history, target if config.near_to == "any" else target.take([0]))
         if observed is not None:
             penalty += config.distrust * ~observed.cpu()
         uncovered = torch.ones_like(sees[:, 0])

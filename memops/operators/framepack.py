@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..config import between
 from ..interfaces import Embed, LatentShape, MemoryOperator
+from ..layers import like
 from ..values import Cameras, Frames, Tokens
 
 
@@ -18,7 +19,7 @@ from ..values import Cameras, Frames, Tokens
 class FramePackConfig:
     levels: int = between(2, 1, 3)
     """How many coarser patch sizes there are."""
-    scale_inputs: bool = False
+    scale_inputs: bool = True
     """Divide a level's inputs by the root of how many it pools, so that its weights start at the usual size.
 
     Averaging weights are tiny, and an optimiser whose steps have one size for every layer soon overwrites them.
@@ -98,7 +99,7 @@ class FramePack(MemoryOperator):
         cells = rearrange(padded, "b (n t) c (h p) (w q) -> b n h w (c t p q)", t=k, p=p, q=q)
         weight = linear.get_parameter("weight")
         # Calling a lazy layer changes its class, which torch.compile cannot follow.
-        return F.linear(self._gain(level) * cells.to(weight), weight, linear.get_parameter("bias"))
+        return F.linear(self._gain(level) * like(cells, weight), weight, linear.get_parameter("bias"))
 
     def write(self, state: Frames | None, frames: Frames, embed: Embed) -> Frames:
         slots, rows, columns = self.grid(embed)

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from ..attention import RMSNorm
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
 from ..layers import CameraLinear, GeneratedEmbedding, Recomputable, default_heads, without_autocast
 from ..values import Cameras, Frames, Tokens
 
-_TOKENS_A_PASS = 2**15
+_TOKENS_A_PASS = 2**14
 
 
 @attrs.frozen
@@ -30,7 +31,7 @@ class SsmConfig:
     """The camera embedding's first layer starts this many times as large as a usual one."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera embedding also sees sines and cosines of each ray at these frequencies."""
-    embed_generated: bool = False
+    embed_generated: bool = True
     """Add a learned vector to the tokens of generated frames."""
 
 
@@ -91,7 +92,7 @@ class Ssm(MemoryOperator):
         self.norm = nn.LayerNorm(width)
         self.to_q, self.to_k, self.to_v, self.gate, self.out = (nn.Linear(width, width) for _ in range(5))
         self.to_beta, self.to_decay = nn.Linear(width, heads), nn.Linear(width, heads)
-        self.norm_out = nn.RMSNorm(width // heads, eps=1e-6)
+        self.norm_out = RMSNorm(width // heads, eps=1e-6)
         # At first, the heads remember for about 30 to 300 budgets' worth of tokens.
         self.log_rate = nn.Parameter(-(budget * torch.logspace(1.5, 2.5, heads)).log())
         self.one_pass = Recomputable()

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from ..attention import RMSNorm
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
@@ -33,7 +34,7 @@ class TttConfig:
     """The camera embedding's first layer starts this many times as large as a usual one."""
     ray_frequencies: tuple[float, ...] = between((), 0)
     """The camera embedding also sees sines and cosines of each ray at these frequencies."""
-    embed_generated: bool = False
+    embed_generated: bool = True
     """Add a learned vector to the tokens of generated frames."""
 
 
@@ -82,7 +83,7 @@ class Ttt(MemoryOperator):
         self.norm = nn.LayerNorm(width)
         self.to_q, self.to_k, self.to_v, self.out = (nn.Linear(width, width) for _ in range(4))
         self.to_rate = nn.Linear(width, self.heads)
-        self.norm_out = nn.RMSNorm(side, eps=1e-6)
+        self.norm_out = RMSNorm(side, eps=1e-6)
         self.one_step = Recomputable()
         with torch.no_grad():
             rays.weight.mul_(config.camera_scale)

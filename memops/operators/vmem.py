@@ -38,6 +38,8 @@ class VmemConfig:
     """How many of the frames with most votes each target chooses from."""
     spacing: float = between(0.3, 0)
     """A candidate this close in pose to a chosen frame, in radians, is passed over."""
+    space_newest: bool = False
+    """Also pass over candidates that are close to the newest frame. VMem does not: its nearest always stays."""
 
 
 def _slope(inverse: Tensor, centre: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -185,9 +187,11 @@ class Vmem(MemoryOperator):
 
         # Generated frames have no depth and get no votes, so the newest frame keeps a place of its own.
         picks = order[-1:].expand(len(votes), 1)
-        apart = torch.full_like(distance[:, 0], torch.inf)
+        # It counts as chosen only where VMem would choose it first, as the nearest candidate.
+        is_nearest = distance[:, 0].masked_fill(~is_candidate[:, 0], torch.inf).argmin(1, keepdim=True) == picks
+        counts_as_chosen = is_nearest | self.config.space_newest
+        apart = _pose_distance(history.take(picks), history)[:, 0].where(counts_as_chosen, torch.inf)
         for turn in range(slots - 1):
-            apart = apart.minimum(_pose_distance(history.take(picks[:, -1:]), history)[:, 0])
             unused = torch.ones_like(is_candidate[:, 0]).scatter(1, picks, False)
             allowed = is_candidate[:, turn % count] & unused
             distinct = allowed & (apart >= self.config.spacing)
@@ -197,6 +201,7 @@ class Vmem(MemoryOperator):
             pick = torch.where(allowed.any(1), least_alike, newest_unused)
             pick = torch.where(distinct.any(1), nearest_distinct, pick)
             picks = torch.cat([picks, pick[:, None]], 1)
+            apart = apart.minimum(_pose_distance(history.take(pick[:, None]), history)[:, 0])
         return picks.sort().values
 
     def read(self, state: dict[str, Any], target: Cameras, embed: Embed, generator: torch.Generator) -> Tokens:

@@ -22,7 +22,7 @@ _LATTICE = (1 / _POINTS, 0.7548776662, 0.5698402910)
 class WorldPlayConfig:
     radius: float = between(8.0, 1e-3)
     """How far a camera sees, in metres."""
-    distrust: float = between(0.0, 0)
+    distrust: float = between(1.0, 0)
     """The penalty for a generated chunk. Without one, a long rollout copies its own copies."""
 
 
