@@ -24,8 +24,10 @@ from ..planning.rows import PlannedRow
 from ..report import merge
 from ..report.results import Results
 from . import generate as generating
+from . import generate_causal
 from . import vary as varying
 from .camera_path import Journey
+from .causal_setup import is_causal_checkpoint
 from .generate import Generation
 
 _GENERATE_OPTIONS = (
@@ -95,12 +97,20 @@ def evaluate(
     return results
 
 
-def generate(checkpoint: WorldModel | str | Path | None = None, *, out: str | Path, **options: Any) -> Generation:
+def generate(checkpoint: Any = None, *, out: str | Path, **options: Any) -> Generation:
     """Write a video from an `image` or a `clip`, along `keys` such as "w*8,left*24" or along a `path`.
 
     Each flag of the command is a keyword. `image` may also be a PIL image or uint8 [H, W, 3], `clip` a `Clip`, and
     `path` `Cameras` or camera-to-world matrices [T, 4, 4], in metres with OpenCV's axes.
+
+    A causal model also takes a `policy` and a number of `frames`. A public one takes a `lora`, and starts from a
+    `caption`; `caption_at` is such as {80: "…", "10s": "…"}.
     """
+    if is_causal_checkpoint(checkpoint):
+        return generate_causal.generate(checkpoint, Path(out).expanduser(), options)
+    for name in generate_causal.OPTIONS:
+        if options.pop(name, None) is not None:
+            raise MemopsError(f"--{name.replace('_', '-')} is only for a causal model, such as starter:causal")
     own = attrs.fields_dict(Journey)
     known = [*own, *_GENERATE_OPTIONS]
     if unknown := options.keys() - known:

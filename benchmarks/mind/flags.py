@@ -59,7 +59,7 @@ def add_settings(parser: ArgumentParser) -> None:
 
 def add_checkpoint(parser: ArgumentParser, required: bool) -> None:
     add = parser.add_argument
-    add("--checkpoint", required=required, metavar="DIR|HUB_ID", help="ours, or the GIM-World release")
+    add("--checkpoint", required=required, metavar="DIR|FILE.pt|HUB_ID", help="ours, GIM-World or a causal Wan")
     add("--subfolder", help="of the checkpoint (default: by perspective)")
     add("--revision", help="of the checkpoint on the hub")
     add("--base", metavar="DIR|HUB_ID", help="the pretrained Wan2.1 pipeline")
