@@ -46,11 +46,11 @@ def build(choice: Choice) -> Any:
 
 
 def model_rows(asked: Sequence[Any], spec: Spec) -> list[PlannedRow]:
-    """Make a row of each name, class or instance."""
+    """Make a row of each name, class, instance, or pair of a class and its settings."""
     rows, faults = [], Faults()
     for given in asked:
         with faults.caught():
-            pairs = _split(given) if isinstance(given, str) else [(given, {})]
+            pairs = _split(given) if isinstance(given, str) else [given if isinstance(given, tuple) else (given, {})]
             rows += [_row(model, settings, spec) for model, settings in pairs]
     faults.check()
     return rows
