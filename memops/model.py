@@ -96,6 +96,8 @@ class WorldModel(nn.Module):
             for name in ("backbone", "codec", "memory")
         }
         self.config = attrs.evolve(config, **parts)  # type: ignore[arg-type]
+        self.trained_on: dict[str, Any] | None = None
+        """How the cameras and keys of its training clips moved, if that is known. It changes no result."""
 
     @classmethod
     def initial(cls, config: ModelConfig, seed: int = 0, codec: Codec | None = None) -> "WorldModel":
@@ -168,6 +170,7 @@ class WorldModel(nn.Module):
             model = cls(config, codec, backbone)
         path = folder / ("memory_encoder.safetensors" if released else "memory.safetensors")
         load_strictly(model.memory, read_tensors(path)[0], path)
+        model.trained_on = read_trained_on(folder)
         return model.eval()
 
     def save_pretrained(self, path: str | Path) -> None:
@@ -179,7 +182,7 @@ class WorldModel(nn.Module):
         notes = _WITH_CODEC if codec_weights else None
         with ExitStack() as drafts:  # no file is replaced until all are written; config.json goes last
             config = drafts.enter_context(atomic(folder / "config.json"))
-            write_json(config, {"format": FORMAT, **unstructure(self.config)})
+            write_json(config, {"format": FORMAT, **unstructure(self.config), "trained_on": self.trained_on})
             for name, weights in parts.items():
                 save_tensors(drafts.enter_context(atomic(folder / f"{name}.safetensors")), weights, notes)
         if not codec_weights:  # an earlier checkpoint in this folder may have had some
@@ -217,6 +220,11 @@ class WorldModel(nn.Module):
         return attrs.evolve(frames, depth=depth, source=None, written=None).clone()
 
 
+def read_trained_on(folder: Path) -> dict[str, Any] | None:
+    """Return what a checkpoint records of its training clips."""
+    return read_json(folder / "config.json").get("trained_on")
+
+
 def read_config(folder: Path) -> tuple[ModelConfig, bool]:
     """Return a checkpoint's config with every setting, and whether it is in the layout of the GIM-World release."""
     path = folder / "config.json"
@@ -229,6 +237,6 @@ def read_config(folder: Path) -> tuple[ModelConfig, bool]:
         data = release.translate(data, folder)
     else:
         check_format(data, FORMAT, path)
-        del data["format"]
+        data = {key: value for key, value in data.items() if key not in ("format", "trained_on")}
     config = structure(migrations.completed(data, ModelConfig), ModelConfig, str(path))
     return _completed(config, folder), is_gim_world

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import socket
 import time
 import uuid
@@ -52,12 +53,17 @@ def writing_to(path: Path) -> Iterator[None]:
         raise DiskFull(error.errno, error.strerror, str(path)) from error
 
 
+def draft_name() -> str:
+    """Name a new draft, a file or a folder, as this process's."""
+    return f".draft-{_HOST}-{os.getpid()}-{uuid.uuid4().hex}"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` only if the block succeeds."""
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".draft-{_HOST}-{os.getpid()}-{uuid.uuid4().hex}")
+        draft = path.with_name(draft_name())
         try:
             yield draft
             with draft.open("rb+") as file:
@@ -88,7 +94,8 @@ def remove_abandoned(drafts: Iterable[Path]) -> None:
     for draft in list(drafts):
         with suppress(FileNotFoundError, PermissionError, psutil.AccessDenied):  # finished just now, or another user's
             if not _is_being_written(draft):
-                draft.unlink()
+                remove = shutil.rmtree if draft.is_dir() else os.unlink
+                remove(draft)
 
 
 def write_text(path: Path, text: str) -> None:

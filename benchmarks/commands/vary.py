@@ -20,6 +20,8 @@ from ..report.results import Results
 from ..support.faults import Faults
 from ..training.processes import Cluster
 
+MAX_VALUES = 100
+
 
 def parse(vary: Any) -> tuple[str, list[Any]]:
     """From "KEY=VALUE,VALUE…" or {key: values}."""
@@ -36,6 +38,8 @@ def parse(vary: Any) -> tuple[str, list[Any]]:
     )
     if len(values) < 2:
         raise MemopsError(f"--vary needs at least two values for '{key}', as in model.memory_frames=2,4,8")
+    if len(values) > MAX_VALUES:
+        raise MemopsError(f"--vary has {len(values):,} values, over the limit of {MAX_VALUES}. Each is a whole run.")
     return setting_key(key), values
 
 

@@ -21,8 +21,6 @@ from memops.storage import atomic
 from ..support.damaged_files import read_or_discard
 
 _BYTES_A_VALUE = 2
-_HEADER_START = 10
-"""In a .npy file of version 1.0. The two bytes before it hold the header's length."""
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -79,11 +77,8 @@ class Array:
         return self
 
     def __getitem__(self, index: slice) -> Tensor:
-        start, stop, step = index.indices(self.shape[0])
-        rows = np.empty((max(stop - start, 0), *self.shape[1:]), "<f2")
-        with self.path.open("rb") as file:
-            header_length = int.from_bytes(file.read(_HEADER_START)[-2:], "little")
-            file.seek(_HEADER_START + header_length + start * _BYTES_A_VALUE * math.prod(self.shape[1:]))
-            if file.readinto(rows.data) != rows.nbytes:
-                raise MemopsError(f"{self.path}: was cut short during the run. Run the same command again.")
-        return torch.from_numpy(rows[::step].astype(np.float32))
+        try:
+            rows = np.load(self.path, mmap_mode="r", allow_pickle=False)[index]
+        except (ValueError, EOFError):
+            raise MemopsError(f"{self.path}: was cut short during the run. Run the same command again.") from None
+        return torch.from_numpy(np.array(rows, dtype=np.float32))

@@ -12,6 +12,7 @@ from memops.learner import Learner
 from memops.registry import create, registry
 
 from ..datasets.clip import Clip, latent_count
+from ..datasets.habits import recorded
 from . import loop
 from .checkpoint import RowModel
 from .config import TrainConfig
@@ -99,4 +100,7 @@ def train(
 
     with watching(current_model) as watcher:
         record = loop.train(learner, samples, cluster, snapshot, watcher)
-    return current_model(), record
+    if (model := current_model()) is not None:
+        start = job.model.checkpoint
+        model.trained_on = recorded(job.clips, model.config.perspective, start and start.folder)
+    return model, record
