@@ -15,6 +15,8 @@ from memops.transfer import upload
 
 from .wan_positions import projections
 
+MAX_WEIGHTS = 32 * 10**9
+
 
 @attrs.frozen
 class WanConfig:
@@ -62,6 +64,12 @@ class WanConfig:
     def __attrs_post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise MemopsError(f"a width of {self.width} does not split into {self.heads} heads of even width")
+        weights = self.layers * self.width * (8 * self.width + 2 * self.ffn_width)  # two attentions and a feed-forward
+        if weights > MAX_WEIGHTS:
+            raise MemopsError(
+                f"{self.layers} layers of width {self.width} have {weights / 1e9:.0f} billion weights, over the limit "
+                f"of {MAX_WEIGHTS / 1e9:.0f} billion. Wan2.1's largest model has 14."
+            )
 
 
 class ActionEmbedding(nn.Module):
