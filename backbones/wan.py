@@ -276,6 +276,8 @@ class Wan(Backbone):
         `timesteps` is [B], or [B, L]. `attention` and `texts` have an entry for each block. `cameras` has features
         [B, L·h·w, 12] on the device, and `actions` codes [B, L, 4].
         """
+        if self.blocks[0]._compiled_call_impl is not None:  # a cache's state would be compiled anew for each layer
+            attention = [torch.compiler.disable(function) for function in attention]
         embedded = None if actions is None else self.action_embedding(actions)
         predict = functools.partial(self._predict, attention=attention, texts=texts, cameras=cameras, actions=embedded)
         return self._as_velocity(predict, noisy, timesteps)

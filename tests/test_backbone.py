@@ -1,4 +1,5 @@
 import copy
+import inspect
 import sys
 import types
 
@@ -208,9 +209,44 @@ def test_xformers_matches_sdpa_on_a_gpu():
     )
 
 
-def test_the_gpu_check_runs_at_a_small_size(capsys):
-    from benchmarks.speed.__main__ import main
+def test_the_xformers_extra_has_the_real_attention_and_a_cpu_falls_back_after_one_try(monkeypatch):
+    pytest.importorskip("xformers")
+    from xformers.ops import memory_efficient_attention
 
-    with torch.enable_grad():
-        assert main(["--small", "--no-compile"]) == 0
-    assert "every result agrees" in capsys.readouterr().out
+    assert list(inspect.signature(memory_efficient_attention).parameters)[:3] == ["query", "key", "value"]
+    tries, why_not = [], attention._why_not_xformers
+    monkeypatch.setattr(attention, "_why_not_by_default", lambda *_: None)  # as on a GPU that it has no kernel for
+    monkeypatch.setattr(attention, "_why_not_xformers", lambda *inputs: tries.append(why_not(*inputs)) or tries[-1])
+    attention.choose_kernel.cache_clear()
+    q, k, v = torch.randn(3, 1, 5, 2, 32)
+    for _ in range(2):
+        assert torch.equal(attention.attend(q, k, v), attention.attend(q, k, v, "sdpa"))
+    attention.choose_kernel.cache_clear()
+    assert len(tries) == 1 and "No operator found" in tries[0]
+
+
+def test_a_type_or_a_backward_pass_that_xformers_lacks_goes_to_torch(xformers, monkeypatch):
+    def kernel(q, k, v):
+        if q.dtype != torch.bfloat16:
+            raise NotImplementedError
+        return v.detach()
+
+    xformers(kernel)
+    monkeypatch.setattr(attention, "_why_not_by_default", lambda *_: None)
+    kinds = [(torch.bfloat16, False), (torch.float16, False), (torch.bfloat16, True)]
+    chosen = [attention.choose_kernel("auto", torch.device("cpu"), dtype, 32, backward) for dtype, backward in kinds]
+    assert chosen == ["xformers", "sdpa", "sdpa"]
+
+
+def test_the_speed_command_runs_at_a_small_size_and_catches_a_wrong_result(capsys, monkeypatch):
+    from benchmarks.speed import __main__ as speed
+    from benchmarks.speed import baseline
+
+    assert speed.main(["--small", "--no-compile"]) == 0
+    printed = capsys.readouterr().out
+    assert "every result agrees" in printed and printed.count("| stock diffusers |") == 6
+
+    velocity, comparisons = baseline.velocity, speed._comparisons
+    monkeypatch.setattr(baseline, "velocity", lambda *inputs: 1.2 * velocity(*inputs))
+    monkeypatch.setattr(speed, "_comparisons", lambda *options: comparisons(*options)[:1])
+    assert speed.main(["--small", "--no-compile"]) == 1 and "2e-01 WRONG" in capsys.readouterr().out

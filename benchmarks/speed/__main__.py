@@ -1,123 +1,132 @@
-"""Check a GPU machine on random weights of the paper's size: `python -m benchmarks.speed`."""
+"""Time memops, stock diffusers and the GIM-World release's way on one GPU, at Wan2.1-1.3B's size."""
 
 import argparse
+import functools
+import os
 import sys
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
 
 import torch
-from torch import Tensor
 
-from memops import MemopsError, create_objective
-from memops.attention import attend
-from memops.learner import Batch, Learner
+from ..planning.presets import PRESETS
+from ..support.messages import log
+from .timing import Comparison, table
+from .ways import Bench, Job, Way
+from .workloads import Size
 
-from ..training import optimisers
-from ..training.acceleration import inference
-from ..training.config import TrainConfig
-from ..training.processes import Cluster
-from .workloads import Size, Workload
-
-_SMALL = Size(width=64, layers=2, frames=2, pixels=(64, 96), keep=6, steps=4, text_width=32)
-_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def _measure(name: str, call: Callable[[], Any], warmup: bool = True) -> tuple[Any, float, float]:
-    """Prints and returns a call's result, its seconds, and the peak device memory in GB."""
-    if warmup:
-        call()
-    if cuda := _DEVICE == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-    began, result = time.perf_counter(), call()
-    if cuda:
-        torch.cuda.synchronize()
-    seconds, peak = time.perf_counter() - began, torch.cuda.max_memory_allocated() / 1e9 if cuda else float("nan")
-    print(f"  {name}: {seconds:.3f} s" + f", {peak:.1f} GB" * cuda, flush=True)
-    return result, seconds, peak
+_SMALL = Size(width=64, layers=2, frames=2, pixels=(64, 96), keep=6, text_width=32)
+_WAYS: Mapping[str, tuple[Way, bool]] = {
+    "ours, compiled": ("ours", True),
+    "ours": ("ours", False),
+    "stock diffusers, compiled": ("stock", True),
+    "stock diffusers": ("stock", False),
+    "the release's way": ("release", False),
+}
+_FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 0.05, 0.15
+_SECONDS_TO_START_AND_PRINT = 30
 
 
-def _agrees(name: str, found: Tensor, wanted: Tensor, tolerance: float) -> bool:
-    error = float((found.float() - wanted.float()).norm() / wanted.float().norm())
-    print(f"  {name}: relative error {error:.1e}, {'within' if error <= tolerance else 'OVER'} {tolerance:g}")
-    return error <= tolerance
+def _bench(preset: str, device: torch.device, small: bool) -> Bench:
+    """Take the frames, their size and any LoRA from a preset."""
+    model = PRESETS[preset]["model"]
+    size = Size(frames=model.get("chunk", Size().frames), pixels=tuple(model.get("size", Size().pixels)))
+    rank = PRESETS[preset].get("backbone wan", {}).get("lora_rank", 0)
+    return Bench(_SMALL if small else size, device, rank)
 
 
-def _attention(size: Size) -> bool:
-    print("attention")
-    tokens = 2 * size.frames * size.pixels[0] * size.pixels[1] // 256
-    q, k, v = torch.randn(3, 1, tokens, max(size.width // 128, 1), 128, device=_DEVICE, dtype=torch.bfloat16)
-    wanted, sdpa, _ = _measure("sdpa", lambda: attend(q, k, v, "sdpa"))
-    try:
-        found, seconds, _ = _measure("xformers", lambda: attend(q, k, v, "xformers"))
-    except MemopsError as error:
-        print(f"  not compared: {error}")
-        return True
-    print(f"  xformers is {sdpa / seconds:.2f}× as fast as SDPA. Choose with --set backbone.attention.")
-    return _agrees("xformers against SDPA", found, wanted, 0.02)
+def _comparisons(device: torch.device, small: bool, compiled: bool) -> list[Comparison]:
+    """List what to time. What matters most comes first, and what is slowest last, since time may run out."""
+    benches = {preset: _bench(preset, device, small) for preset in ("gpu", "paper")}
+
+    def compare(work: str, preset: str, ways: Mapping[str, Callable[[], Job]], tolerance: float) -> Comparison:
+        tolerance = tolerance if device.type == "cuda" else _FLOAT32_TOLERANCE
+        return Comparison(work, f"{benches[preset].tokens:,} (`{preset}`)", ways, tolerance)
+
+    def each_way(
+        work: str,
+        preset: str,
+        make: Callable[[Bench, Way, bool], Job],
+        without: Way | None = None,
+        compiles: bool = compiled,
+        tolerance: float = _BFLOAT16_TOLERANCE,
+    ) -> Comparison:
+        ways = {
+            name: functools.partial(make, benches[preset], way, is_compiled)
+            for name, (way, is_compiled) in _WAYS.items()
+            if way != without and (compiles or not is_compiled)
+        }
+        return compare(work, preset, ways, tolerance)
+
+    attention = benches["paper"].attention
+    kernels = {"torch's": lambda: attention("sdpa"), "xformers'": lambda: attention("xformers")}
+    return [
+        each_way("A denoising step", "gpu", Bench.denoising_step),
+        each_way("A denoising step", "paper", Bench.denoising_step),
+        compare("One layer's attention", "paper", kernels, _BFLOAT16_TOLERANCE),
+        each_way("GIM's encoder", "paper", Bench.encoder, without="stock", compiles=False),
+        each_way("A training step, with LoRA", "gpu", Bench.training_step, tolerance=_GRADIENT_TOLERANCE),
+        each_way("A causal block", "gpu", Bench.causal_block, without="release"),
+        each_way("A causal block", "paper", Bench.causal_block, without="release"),
+        each_way("A training step", "paper", Bench.training_step, tolerance=_GRADIENT_TOLERANCE),
+    ]
 
 
-@torch.no_grad()
-def _generation(size: Size, compiled: bool) -> bool:
-    print("a denoising step")
-    work, half = Workload(size, _DEVICE), torch.bfloat16 if _DEVICE == "cuda" else torch.float32
-    wanted, slow, _ = _measure("baseline, float32", work.baseline_step())
-    stock = _measure(f"stock diffusers, {half}", work.stock_step(half))[1]
-    slow_encoder = _measure("baseline encoder", work.baseline_encoder)[1]
-    with inference(work.model, torch.device(_DEVICE), bfloat16=True, compiled=compiled):
-        found, ours, _ = _measure(f"ours, {half}", work.step())
-        print(f"  ours is {slow / ours:.2f}× the baseline (target 3) and {stock / ours:.2f}× stock (target 1.1)")
-        print(f"  the encoder is {slow_encoder / _measure('our encoder', work.encoder)[1]:.2f}× the baseline (1.5)")
-        print("a chunk")
-        first, late = (_measure(f"chunk {n}", work.rollout_chunk(n), warmup=False) for n in (1, 100))
-        print(f"  chunk 100 takes {late[1] / first[1]:.2f}× the time (target 1.1)")
-        if _DEVICE == "cuda":
-            print(f"  and {late[2] / first[2]:.2f}× the device memory (target 1.1, and at most 24 GB)")
-    work = Workload(size, _DEVICE, memory_attention="cached")
-    with inference(work.model, torch.device(_DEVICE), bfloat16=True, compiled=compiled):
-        work.step()()
-        cached = _measure("cached", work.rollout_chunk(1), warmup=False)[1]
-        print(f"  cached is {first[1] / cached:.2f}× joint (target 1.7)")
-    return _agrees(f"{half} against the baseline", found, wanted, 0.05)
-
-
-def _training(size: Size) -> bool:
-    print("a training step, on one sample")
-    work, config = Workload(size, _DEVICE), TrainConfig()
-    learner = Learner(
-        work.model, {"geometry": create_objective("geometry", width=size.width, grid=(21, 37), channels=1024)}
+def _parse(argv: Sequence[str] | None, on_gpu: bool) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a tiny model, to try the command without a GPU")
+    parser.add_argument(
+        "--compile",
+        action=argparse.BooleanOptionalAction,
+        default=on_gpu,
+        help="time compiled ways too (default: on a GPU)",
     )
-    module, (optimiser,) = Cluster().prepare(learner.train(), config), optimisers.build(learner, config)
-    target, features = work.frames(size.frames), {"history": torch.randn(1, 1, 21, 37, 1024)}
-    noise, probe = torch.randn_like(target.latents), work.history.cameras.take([0])
-    batch = Batch(work.history, target, noise, torch.tensor([0.5]), probe, features, work.text, read_seed=0)
+    parser.add_argument("--minutes", type=float, default=8.0, help="print the table after this long (default: 8)")
+    args = parser.parse_args(argv)
+    if not on_gpu and not args.small:
+        parser.error("there is no GPU. Add --small to try the command on a CPU.")
+    if not 0 < args.minutes < float("inf"):
+        parser.error("--minutes must be a positive number")
+    return args
 
-    def step() -> Tensor:
-        with torch.autocast(_DEVICE, torch.bfloat16, enabled=_DEVICE == "cuda"):
-            loss = torch.stack(list(module(batch).values())).sum()
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        return loss.detach()
 
-    loss = _measure("forward, backward and AdamW", step)[0]
-    print(f"  loss {float(loss):.3f}")
-    return bool(loss.isfinite())
+def _report(comparisons: Sequence[Comparison], device: torch.device) -> int:
+    """Print the table, and return the exit status."""
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else "A CPU, whose times say nothing about a GPU"
+    print(f"{machine}; torch {torch.__version__}, diffusers {version('diffusers')}\n")
+    print("\n".join(table(comparisons)))
+    timings = [timing for comparison in comparisons for timing in comparison.timings.values()]
+    if any(timing.is_wrong for timing in timings):
+        print("\nA way failed, or its result is wrong.", flush=True)
+        return 1
+    compared = sum(timing.error is not None for timing in timings)
+    print(f"\nOf {compared} compared, every result agrees." if compared else "\nNothing was compared.", flush=True)
+    return 0 if compared else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a tiny model, to try the command without a GPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    args = parser.parse_args(argv)
-    if _DEVICE == "cpu" and not args.small:
-        parser.error("there is no GPU. Add --small to try the command on a CPU.")
-    size = _SMALL if args.small else Size()
-    print(torch.cuda.get_device_name() if _DEVICE == "cuda" else "CPU: these times say nothing about a GPU")
-    passed = [_attention(size), _generation(size, _DEVICE == "cuda" and not args.no_compile), _training(size)]
-    print("every result agrees" if all(passed) else "a result is wrong: see above")
-    return int(not all(passed))
+    args = _parse(argv, on_gpu=torch.cuda.is_available())
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    comparisons = _comparisons(device, args.small, args.compile)
+
+    def run() -> None:
+        for comparison in comparisons:
+            comparison.run(device)
+
+    # Neither a compiler nor a GPU can be interrupted, so the work has a thread that can be left behind.
+    worker = threading.Thread(target=run, daemon=True)
+    worker.start()
+    try:
+        worker.join(max(60 * args.minutes - _SECONDS_TO_START_AND_PRINT, 30 * args.minutes))
+    except KeyboardInterrupt:
+        log.warning("stopped")
+        _report(comparisons, device)
+        os._exit(130)
+    if worker.is_alive():
+        log.warning("time is up. Raise --minutes, or add --no-compile, for the rest.")
+        os._exit(_report(comparisons, device))
+    return _report(comparisons, device)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from einops import rearrange
 from scipy.linalg import cholesky, solve_triangular
 from scipy.spatial.distance import cdist
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from backbones.wan_block import text_norm
 from memops.attention import rotary, rotate
 from memops.values import grid_positions
 
@@ -91,13 +91,18 @@ def velocity(
     modulation = embedder.time_proj(F.silu(e)).unflatten(-1, (6, -1))
     cameras = torch.cat([cameras[:, torch.arange(slots) % length], cameras], 1)
     text = embedder.text_embedder(text)
-    for block in wan.blocks:
+
+    def through(block: Any, x: Tensor) -> Tensor:
+        layers = dict(block.named_children())  # our backbone hides `norm2` from attribute access
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (block.scale_shift_table + modulation).unbind(2)
         normed = F.layer_norm(x, (width,), eps=eps) * (1 + scale) + shift
         x = x + gate * _wan_attention(block.attn1, normed, normed, table)
         x = x + block.camera_proj(cameras).repeat_interleave(size, 1)
-        x = x + _wan_attention(block.attn2, text_norm(block)(x), text)
-        x = x + ffn_gate * block.ffn(F.layer_norm(x, (width,), eps=eps) * (1 + ffn_scale) + ffn_shift)
+        x = x + _wan_attention(block.attn2, layers["norm2"](x), text)
+        return x + ffn_gate * block.ffn(F.layer_norm(x, (width,), eps=eps) * (1 + ffn_scale) + ffn_shift)
+
+    for block in wan.blocks:
+        x = checkpoint(through, block, x, use_reentrant=False) if torch.is_grad_enabled() else through(block, x)
     shift, scale = (wan.scale_shift_table + e[:, :, None]).unbind(2)
     x = wan.proj_out(F.layer_norm(x, (width,), eps=eps) * (1 + scale) + shift)[:, slots * size :]
     return rearrange(x, "b (t h w) (p q c) -> b t c (h p) (w q)", h=rows, w=columns, p=2, q=2)

@@ -1,23 +1,29 @@
-"""Whole commands with their default flags, beside version 0.1.0's. They need a git clone, and an idle machine."""
+"""Stages and whole commands, beside the last release's. They need a git clone, and an idle machine."""
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import attrs
 import psutil
 import pytest
 
-RELEASE = "4a7edd7"
+from benchmarks.speed.cpu_times import STAGES
+
+RELEASE = "ca119cc"
 ROOT = Path(__file__).parents[2]
 Figure = Callable[[str], None]
 _SAMPLE_SECONDS = 0.5
+_ROUNDS = 5
 
 
 @attrs.frozen
@@ -68,14 +74,46 @@ def release(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return folder
 
 
+def _in_turn(before: Callable[[int], float], now: Callable[[int], float]) -> str:
+    """Time the two in alternating rounds, and describe the ratios of their times."""
+    ratios = []
+    for number in range(_ROUNDS):
+        seconds = {call: call(number) for call in ((before, now) if number % 2 else (now, before))}
+        ratios.append(seconds[now] / seconds[before])
+    return f"{statistics.median(ratios):.2f} of the release's time ({min(ratios):.2f}–{max(ratios):.2f})"
+
+
+@contextmanager
+def _stopwatch(source: Path, models: Path) -> Iterator[Callable[[str], float]]:
+    """Start `cpu_times.py` on the code in `source`, and give a function from a stage's name to its CPU seconds."""
+    command = [sys.executable, str(Path(__file__).with_name("cpu_times.py")), str(models)]
+    environment = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    with subprocess.Popen(command, cwd=source, env=environment, stdin=PIPE, stdout=PIPE, text=True) as process:
+
+        def seconds(stage: str) -> float:
+            assert process.stdin and process.stdout
+            print(stage, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield seconds
+
+
+def test_each_stage(release: Path, figure: Figure, tmp_path: Path) -> None:
+    with _stopwatch(release, tmp_path) as before, _stopwatch(ROOT, tmp_path) as now:
+        for stage in STAGES:
+            before(stage), now(stage)  # to warm up. The release goes first, and so writes the models that both load.
+            figure(f"{stage}: {_in_turn(lambda _, s=stage: before(s), lambda _, s=stage: now(s))}")  # type: ignore[misc]
+
+
 def test_all_but_training(release: Path, figure: Figure, tmp_path: Path) -> None:
-    words = ("--memory", "gim,context-as-memory,framepack,ssm", "--steps", "1")
-    before, now = _run(release, tmp_path / "before", *words), _run(ROOT, tmp_path / "now", *words)
-    figure(f"four memories, one step: {now.seconds / before.seconds:.2f} of the release's time ({now}; {before})")
+    def seconds(source: Path, number: int) -> float:
+        out = tmp_path / f"{source.name}-{number}"
+        return _run(source, out, "--memory", "gim,context-as-memory,framepack,ssm", "--steps", "1").seconds
+
+    figure(f"four memories, one step: {_in_turn(partial(seconds, release), partial(seconds, ROOT))}")
 
 
-def test_the_default_run(release: Path, figure: Figure, tmp_path: Path) -> None:
-    before, now = _run(release, tmp_path / "before"), _run(ROOT, tmp_path / "now")
-    figure(f"the default run: {now.seconds / before.seconds:.2f} of the release's time ({now}; {before})")
-    figure(f"the same again: {_run(ROOT, tmp_path / 'now')}")
+def test_the_default_run(figure: Figure, tmp_path: Path) -> None:
+    figure(f"the default run: {_run(ROOT, tmp_path / 'default')}")
+    figure(f"the same again: {_run(ROOT, tmp_path / 'default')}")
     figure(f"with 250 steps: {_run(ROOT, tmp_path / 'short', '--steps', '250')}")

@@ -12,14 +12,11 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 
 from benchmarks.evaluation.metrics.ssim import ssim
 from benchmarks.speed import baseline
+from benchmarks.speed.cpu_times import ENCODER, STEP
 from benchmarks.speed.workloads import Size, Workload, flops, walk
 from memops import prune
 
 Race = Callable[..., list[Any]]
-STEP = Size(width=384, layers=4, frames=8, pixels=(128, 256), keep=8)
-"""1,024 memory, 1,024 target and 512 text tokens."""
-ENCODER = Size(width=128, layers=1, pixels=(128, 256), text_width=8)
-"""The paper's 200 frames into 20, with about as many tokens a frame as channels."""
 
 
 def _baseline_picks(count: int) -> Callable[[], list[int]]:

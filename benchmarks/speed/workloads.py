@@ -41,16 +41,21 @@ class Size:
     text_width: int = 4096
 
 
+def backbone_settings(size: Size) -> dict[str, Any]:
+    """Give Wan's proportions at this size, with the release's options."""
+    shape = {"width": size.width, "ffn_width": size.width * 35 // 6, "heads": max(size.width // 128, 1)}
+    return shape | {"layers": size.layers, "text_width": size.text_width} | QUIRKS["backbone"]
+
+
 class Workload:
     """A model with the release's options, so that it and the baseline compute the same thing."""
 
     def __init__(self, size: Size, device: str = "cpu", **options: Any) -> None:
-        shape = {"width": size.width, "ffn_width": size.width * 35 // 6, "heads": max(size.width // 128, 1)}
-        backbone = shape | {"layers": size.layers, "text_width": size.text_width} | QUIRKS["backbone"] | options
+        backbone = backbone_settings(size) | options
         config = ModelConfig(
             backbone=Choice("wan", backbone),
             codec=Choice("wan"),
-            memory=Choice("gim", {"keep": size.keep, "heads": shape["heads"]} | QUIRKS["memory"]),
+            memory=Choice("gim", {"keep": size.keep, "heads": backbone["heads"]} | QUIRKS["memory"]),
             size=size.pixels,
             chunk=size.frames,
             memory_frames=size.frames,

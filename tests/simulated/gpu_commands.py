@@ -48,3 +48,17 @@ def test_the_perceptual_metrics_give_the_cpus_scores(gpu, tmp_path):
     for build in (lambda device: Lpips(trunk, device), lambda device: Dino(dino, False, device)):
         on_cpu = build(torch.device("cpu"))(a, b)
         torch.testing.assert_close(build(gpu)(a.to(gpu), b.to(gpu)).cpu(), on_cpu, atol=1e-5, rtol=1e-3)
+
+
+def test_the_ways_of_the_speed_command_agree_in_bfloat16(gpu, monkeypatch):
+    from benchmarks.speed import __main__ as speed
+    from benchmarks.speed import timing
+
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
+    comparisons = [one for one in speed._comparisons(gpu, small=True, compiled=False) if "paper" not in one.tokens]
+    for comparison in comparisons:
+        comparison.run(gpu)
+    print(*timing.table(comparisons), sep="\n")
+    assert all(one.seconds and not one.is_wrong for each in comparisons for one in each.timings.values())

@@ -171,6 +171,29 @@ def test_an_attached_memory_follows_a_bfloat16_pipeline_to_the_gpu(gpu, pipeline
     assert velocity.dtype == torch.bfloat16 and all(weight.grad.is_cuda for weight in attached.parameters())
 
 
+@pytest.mark.parametrize("attach_first", [True, False])
+@torch.no_grad()
+def test_an_attached_memory_computes_on_the_gpu_while_the_model_rests_on_the_host(gpu, pipeline, attach_first):
+    from accelerate import cpu_offload
+    from diffusers import WanTransformer3DModel
+
+    def remember(model):
+        torch.manual_seed(0)
+        attached = attach(model, "gim", size=(32, 48), memory_frames=2)
+        attached.observe(scenes.frames(5, (16, 4, 6)))
+        attached.aim(scenes.circling(2, start=5))
+
+    plain, offloaded = (WanTransformer3DModel.from_pretrained(pipeline / "transformer") for _ in range(2))
+    remember(plain)
+    steps = [remember, lambda model: cpu_offload(model, gpu)]
+    for step in steps if attach_first else reversed(steps):
+        step(offloaded)
+    inputs = torch.randn(1, 16, 2, 4, 6), torch.tensor([500]), torch.randn(1, 4, 32)
+    velocity = offloaded(*(tensor.to(gpu) for tensor in inputs)).sample
+    torch.testing.assert_close(velocity.cpu(), plain(*inputs).sample, atol=1e-4, rtol=0)
+    assert offloaded.proj_out.weight.is_meta and all(weight.is_cuda for weight in offloaded.memops.parameters())
+
+
 def test_the_authors_checkpoint_keeps_its_time_embedding_and_memory_in_float32(gpu):
     model = WorldModel.from_pretrained(DATA / "gim-world/checkpoint").to(gpu)
     types = {}
