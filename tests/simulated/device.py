@@ -50,7 +50,9 @@ class OnGpu(torch.Tensor):
     device = CUDA
     is_cuda = True
 
-    def __new__(cls, content):
+    def __new__(cls, content, requires_grad=None):
+        if requires_grad is not None:  # accelerate remakes a parameter by calling its class
+            return torch.nn.Parameter(content, requires_grad)
         tensor = torch.Tensor._make_wrapper_subclass(
             cls,
             content.shape,
