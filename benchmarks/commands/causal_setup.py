@@ -55,7 +55,10 @@ def is_causal_checkpoint(checkpoint: Any) -> bool:
 class Setup:
     """A model that is ready to generate. One that was passed in is moved and cast in place."""
 
-    def __init__(self, checkpoint: CausalModel | str | Path, options: dict[str, Any]) -> None:
+    def __init__(
+        self, checkpoint: CausalModel | str | Path, options: dict[str, Any], budget: int | None = None
+    ) -> None:
+        """Load the model. A `budget` replaces its own, unless the `options` set one."""
         lora = options.get("lora")
         request = Request.of({name: value for name, value in options.items() if name != "lora"})
         if len(request.seed) != 1:
@@ -68,7 +71,8 @@ class Setup:
         self.device = choose_device(computing.device)
         self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
 
-        settings = {f"{section}.{key}": value for section, own in changes.items() for key, value in own.items()}
+        settings: dict[str, Any] = {} if budget is None else {"model.budget": budget}
+        settings |= {f"{section}.{key}": value for section, own in changes.items() for key, value in own.items()}
         if not isinstance(checkpoint, CausalModel):
             self.model = CausalModel.from_pretrained(
                 checkpoint, lora=lora, revision=request.revision, settings=settings
@@ -88,15 +92,20 @@ class Setup:
         """Give the context for the transformer. The decoder stays outside it, or its state would be float32."""
         return autocast(self.device, bfloat16=True)
 
-    def policy(self, wanted: str | type[CachePolicy] | None) -> NamedPolicy:
-        """Build the policy of NAME[:KEY=VALUE…] or of a class. The model has a default, and a default `budget`."""
-        text = wanted or self.model.config.policy
-        text = text if isinstance(text, str) else registry().adopt("policy", text)
-        name, settings = name_and_settings(text)
-        budget = settings.pop("budget", self.model.config.budget)
-        policy = create_policy(name, budget=budget, **settings)
-        digest = fingerprint(describe("policy", Choice(name, unstructure(policy.config))).key, budget)
-        return NamedPolicy(text, policy, digest)
+    def policy(self, wanted: str | type[CachePolicy] | CachePolicy | None) -> NamedPolicy:
+        """Build the policy of NAME[:KEY=VALUE…], a class or an instance. The model has a default, and a `budget`."""
+        if isinstance(wanted, CachePolicy):
+            name, settings = registry().adopt("policy", type(wanted)), unstructure(wanted.config)
+            policy = wanted
+            text = ":".join([name, *(f"{key}={value}" for key, value in {"budget": policy.budget, **settings}.items())])
+        else:
+            text = (
+                registry().adopt("policy", wanted) if isinstance(wanted, type) else wanted or self.model.config.policy
+            )
+            name, settings = name_and_settings(text)
+            policy = create_policy(name, **{"budget": self.model.config.budget} | settings)
+        code = describe("policy", Choice(name, unstructure(policy.config))).key
+        return NamedPolicy(text, policy, fingerprint(code, policy.budget))
 
     def lack(self, kind: CachePolicy | type[CachePolicy]) -> str | None:
         """Name what a policy needs and the model does not have, if anything."""

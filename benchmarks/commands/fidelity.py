@@ -22,6 +22,7 @@ from memops.causal.model import CausalModel
 from memops.causal.rollout import CausalRollout
 from memops.config import structure, unstructure
 from memops.errors import suggest
+from memops.kv.policy import DEFAULT_BUDGET
 from memops.registry import registry
 from memops.storage import read_bytes, read_json, write_json, write_text
 
@@ -120,7 +121,7 @@ def _policies(setup: Setup, wanted: Any) -> tuple[list[NamedPolicy], dict[str, s
     for name in asked:
         kind = registry().find("policy", name.partition(":")[0]) if isinstance(name, str) else name
         if lack := setup.lack(kind):
-            skipped[name if isinstance(name, str) else name.__name__] = lack
+            skipped[name if isinstance(name, str) else setup.policy(name).name] = lack
         elif kind.bounded:
             named = setup.policy(name)
             policies[named.name] = named
@@ -205,7 +206,7 @@ def fidelity(
     lines = list(dict.fromkeys(read_captions(Path(str(captions)).expanduser()) if is_file else captions))
     if not lines:
         raise MemopsError(f"{captions}: holds no caption. Write one on each line.")
-    setup = Setup(checkpoint, options)
+    setup = Setup(checkpoint, options, budget=DEFAULT_BUDGET)
     if setup.model.has_cameras or not setup.model.has_text:
         raise MemopsError("fidelity is for a text-to-video model. Score one that follows cameras with run's --policy.")
     policies, skipped = _policies(setup, policy or "all")

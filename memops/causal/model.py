@@ -158,7 +158,7 @@ class CausalModel(nn.Module):
         if heads is None:
             raise MemopsError(f"{path}: does not say how many heads share its width of {width}. Set backbone.heads.")
         data = {
-            "backbone": generator.sizes | {"heads": heads},
+            "backbone": generator.sizes | {"heads": heads, "prediction": "velocity"},
             "codec": {"name": "wan", "config": {"channels": generator.channels}},
             "base": base,
             **(known.settings if known else {}),
@@ -187,7 +187,10 @@ class CausalModel(nn.Module):
         sections = _by_section(settings)
         if fixed := [name for name in ("backbone", "lora") if sections[name]]:
             raise MemopsError(f"a loaded model's {fixed[0]} settings cannot change. Give them to from_pretrained.")
-        return CausalModel(_changed(unstructure(self.config), sections), self.backbone)
+        config = _changed(unstructure(self.config), sections)
+        if (config.base, config.codec) != (self.config.base, self.config.codec):
+            raise MemopsError("a loaded model's base and codec cannot change. Give them to from_pretrained.")
+        return CausalModel(config, self.backbone)
 
     @property
     def device(self) -> torch.device:
