@@ -31,7 +31,8 @@ from ..support.damaged_files import read_or_discard
 from ..support.messages import log
 from ..support.progress import bar
 from . import causal_setup
-from .camera_path import Journey, as_clip, image_pixels
+from .camera_path import Journey, as_clip
+from .camera_path import _pixels as image_pixels
 from .causal_setup import Setup
 from .generate import Generation
 
