@@ -349,3 +349,12 @@ def test_a_clip_to_generate_from_needs_no_frames_after_its_mark(tmp_path):
     video.write(clip / "video.mp4", list(video.read(clip / "video.mp4", 0, 3)), 24, lossless=True)
     made = harness.generate(model, clip=clip, out=tmp_path / "a.mp4")
     assert len(made.frames()) == 4 and torch.equal(made.frames(), whole.frames())
+
+
+def test_files_as_they_are_pasted_or_renamed_on_windows(tmp_path):
+    (lens := tmp_path / "sensor.yaml").write_text(f"```yaml\n# Caméra\n{LENS_FILES['sensor.yaml']}```", "cp1252")
+    assert read_lenses(lens, SIZE).intrinsics.tolist() == [LENS]
+    path, options, _ = save(tmp_path, "colmap", stroll(3))
+    for name in ("images", "cameras"):
+        (path / f"{name}.txt").rename(path / f"{name}.TXT")
+    assert lens_of(planned(path=path, **options)) == pytest.approx(LENS)

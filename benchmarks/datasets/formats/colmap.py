@@ -150,8 +150,8 @@ def _images_file(path: Path) -> Path:
         models = {}
         for folder in folders:
             for name in ("images.bin", "images.txt"):  # the text wins, since it is the one that people edit
-                if (folder / name).is_file():
-                    models[folder] = folder / name
+                if (file := order.in_any_case(folder / name)).is_file():
+                    models[folder] = file
         if len(models) > 1:
             raise MemopsError(f"{path}: holds {len(models)} models. Give one of them, such as {next(iter(models))}.")
         if models:
@@ -170,7 +170,7 @@ def read_colmap(path: Path, reading: Reading = _READING, lenses: bool = True) ->
     matrices = from_quaternions(rows[:, [1, 2, 3, 0]], rows[:, 4:], path)
     poses = Poses(c2w=reading.to_c2w(matrices, path), names=[image.name for image in images])
 
-    beside = path.with_name("cameras.bin" if binary else "cameras.txt")
+    beside = order.in_any_case(path.with_name("cameras.bin" if binary else "cameras.txt"))
     if not lenses or not beside.exists():
         return poses
     cameras = dict(_binary_cameras(beside) if binary else _text_cameras(beside))

@@ -21,6 +21,8 @@ Record = dict[str, Any]
 _YAML = (".yaml", ".yml")
 _MAX_YAML_BYTES = 2**20
 _NUMBERED_KEY = re.compile(r"[a-z_ -]*([0-9]{1,15})(\.[a-z]+)?")
+_NOT_CONTENT = re.compile(r"^(%YAML|```|//)[^\r\n]*", re.MULTILINE)
+"""OpenCV's directive, which is not YAML's; a code fence; and a line of comment."""
 _USUAL_HOLDERS = ("frames", "camera_path")
 _IMAGE_NAMES = ("file_path", "img_name")
 
@@ -71,11 +73,11 @@ def numbers_in(value: Any) -> np.ndarray | None:
 
 
 def load(path: Path) -> Any:
-    """Parse a file. YAML's values come as text, since OpenCV writes a directive and tags that only it knows."""
+    """Parse a file. YAML's values come as text, since OpenCV writes tags that only it knows."""
     is_yaml = path.suffix.lower() in _YAML
-    text = read_text(path, _MAX_YAML_BYTES if is_yaml else MAX_TEXT_BYTES)
+    text = _NOT_CONTENT.sub("", read_text(path, _MAX_YAML_BYTES if is_yaml else MAX_TEXT_BYTES))
     try:
-        return yaml.load(re.sub(r"^%YAML.*", "", text), yaml.BaseLoader) if is_yaml else json.loads(text)
+        return yaml.load(text, yaml.BaseLoader) if is_yaml else json.loads(text)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise MemopsError(f"{path}: not valid {'YAML' if is_yaml else 'JSON'} ({one_line(error)})") from None
 

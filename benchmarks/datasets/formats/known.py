@@ -11,6 +11,7 @@ from .colmap import read_colmap
 from .documents import is_document, read_document
 from .euler import read_context_as_memory, read_mind
 from .matrices import read_json, read_llff, read_matrices, read_worldplay
+from .order import in_any_case
 from .quaternions import FRAME_NUMBERS, read_spatialvid, read_tum, read_untimed
 from .realestate10k import read_realestate10k
 from .trajectory import Poses, Reading
@@ -74,9 +75,9 @@ _USUAL_FILES = ("transforms.json", "poses.npy", "poses_bounds.npy", "action.json
 
 def located(path: Path, stated: str | None) -> Path:
     """Find the file of poses in a scene's folder. Return `path` if it has none, or if it is no folder."""
-    found = [path / name for name in _USUAL_FILES if (path / name).is_file()]
+    found = [file for name in _USUAL_FILES if (file := in_any_case(path / name)).is_file()]
     if stated == "matrices":  # a folder with a file a frame may lie beside other tools' files
-        found = [file for file in found if file.name == "poses.npy"]
+        found = [file for file in found if file.name.lower() == "poses.npy"]
     return found[0] if found and stated != "colmap" else path
 
 
@@ -91,6 +92,6 @@ def identified(path: Path, stated: str | None, camera: str | None) -> str | None
     if path.suffix.lower() == ".npy" and (rows := arrays.read_arrays(path).get("")) is not None:
         if rows.shape[1:] == (17,) and (rows[0, 4:15:5] > 1).all():
             return "llff"
-        if rows.shape[1:] == (7,) and path.with_name(FRAME_NUMBERS).is_file():
+        if rows.shape[1:] == (7,) and in_any_case(path.with_name(FRAME_NUMBERS)).is_file():
             return "spatialvid"
     return stated

@@ -14,6 +14,7 @@ from . import arrays
 from .documents import Document, Record, is_document, numbers_in, read_document
 from .headers import Column
 from .tables import read_table
+from .text import plain
 from .trajectory import Lenses
 
 COEFFICIENTS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6", "r8")
@@ -127,7 +128,7 @@ def _distortion(record: Record, path: Path) -> np.ndarray:
 def _check_pinhole(record: Record, path: Path) -> None:
     models = [str(record[key]) for key in _MODEL_KEYS if record.get(key)]
     for model in [key for key in _OTHER_LENSES if record.get(key)] + models:
-        if not _PINHOLE.fullmatch(model.lower()):
+        if not _PINHOLE.fullmatch(plain(model).strip(" .").lower()):
             raise MemopsError(f"{path}: {refusal(model)}")
 
 

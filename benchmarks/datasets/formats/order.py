@@ -11,10 +11,18 @@ import numpy as np
 
 from memops import MemopsError
 
+from .. import layout
+
 T = TypeVar("T")
 _WHOLE = re.compile(r"([0-9]{1,30})")
 _DECIMAL = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?)")
 _LARGEST_COUNT = 10**6
+
+
+def in_any_case(path: Path) -> Path:
+    """Find a file whose name Windows would take for this one's. Return `path` if it is there, or if there is none."""
+    others = () if path.exists() else layout.visible(path.parent)
+    return next((other for other in others if other.name.lower() == path.name.lower()), path)
 
 
 def natural(name: str, number: re.Pattern[str] = _WHOLE) -> list[Any]:

@@ -12,11 +12,11 @@ from memops.interfaces import Size
 
 from ...support.messages import log
 from . import documents, units
-from .colmap import read_colmap  # noqa: F401
 from .euler import ANGLES
 from .known import FORMATS, Format, identified, located
 from .lens_choice import LensOptions, with_given_lenses
 from .matrices import read_matrices
+from .order import in_any_case
 from .trajectory import AXES, Poses, Reading, check_count, interpolated, rigid
 
 _SENSOR = "sensor.yaml"
@@ -105,7 +105,7 @@ def _sensor_beside(footage: Path | None) -> Path | None:
     if footage is None:
         return None
     folder = footage.resolve() if footage.is_dir() else footage.resolve().parent
-    return next((path for path in (folder / _SENSOR, folder.parent / _SENSOR) if path.is_file()), None)
+    return next((path for path in map(in_any_case, (folder / _SENSOR, folder.parent / _SENSOR)) if path.is_file()), None)
 
 
 def _to_body(path: Path) -> np.ndarray:
@@ -129,7 +129,7 @@ def _mounted(poses: Poses, file: PoseFile, sensor: Path | None) -> Poses:
             f"{file.path}: its header is EuRoC's, whose poses are the body's and not the camera's, and no {_SENSOR} is "
             f"beside the images. Add --camera-to-body with the camera's {_SENSOR} or a 4×4 matrix, or '{_NO_MOUNT}'."
         )
-    mount, tracker = _to_body(path), file.path.with_name(_SENSOR)
+    mount, tracker = _to_body(path), in_any_case(file.path.with_name(_SENSOR))
     if documents.is_document(path) and tracker.is_file() and not tracker.samefile(path):
         mount = np.linalg.inv(_to_body(tracker)) @ mount  # a motion capture's marker is not at the body's origin
     _, camera_axes = AXES[file.axes]
@@ -170,8 +170,8 @@ def read_unscaled(
     if is_path:
         check_count(len(poses.c2w), file.path)
     if lens is not None:
-        twin = file.path.parent / "intrinsics.npy"  # as LingBot-World and SpatialVID keep it
-        beside = twin if file.path.name == "poses.npy" and twin.is_file() else sensor
+        twin = in_any_case(file.path.parent / "intrinsics.npy")  # as LingBot-World and SpatialVID keep it
+        beside = twin if file.path.name.lower() == "poses.npy" and twin.is_file() else sensor
         poses = with_given_lenses(poses, lens, size, beside)
     return _filled_in(_mounted(poses, file, sensor), file)
 

@@ -8,6 +8,7 @@ import numpy as np
 from memops import MemopsError
 
 from .headers import Column
+from .order import in_any_case
 from .tables import read_table
 from .trajectory import Poses, Reading, from_quaternions
 from .units import METRES
@@ -70,7 +71,7 @@ def read_untimed(path: Path, reading: Reading) -> Poses:
 
 def read_spatialvid(path: Path, reading: Reading) -> Poses:
     """Read the poses of every few frames. A line of the file beside them has a pose's number, and its frame's."""
-    poses, beside = read_untimed(path, reading), path.with_name(FRAME_NUMBERS)
+    poses, beside = read_untimed(path, reading), in_any_case(path.with_name(FRAME_NUMBERS))
     if not beside.exists():
         return poses
     frames = read_table(beside, (2,)).values[:, 1]

@@ -19,6 +19,8 @@ _COMMENT = re.compile(r'"?#(?!N/A\b|[A-Z/0]+[!?][,;\t])|```')
 _MAX_LINES = 8 * MAX_FRAMES
 _MAX_DIGITS = 64
 _LARGEST = 1e30
+_TO_ASCII = {ord("\N{MINUS SIGN}"): "-"} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
+"""The typographic minus, and the full-width forms that East Asian keyboards type."""
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
 """A table has too few letters to tell more apart. Any bytes are Latin-1, so some encoding always fits."""
 _SEPARATORS = ";\t,"
@@ -50,24 +52,25 @@ def is_missing(cell: str) -> bool:
     return bool(_NO_VALUE.fullmatch(cell))
 
 
-def _plain(cell: str) -> str:
-    return cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
+def plain(cell: str) -> str:
+    """Spell a cell as Python reads it, with a point for a decimal comma."""
+    return cell.replace(",", ".") if cell.isascii() else cell.translate(_TO_ASCII).replace(",", ".")
 
 
 def is_numeric(cell: str) -> bool:
     """Whether a cell holds a number, or stands for one. It may have a decimal comma."""
-    return bool(_NUMBER.fullmatch(_plain(cell))) or is_missing(cell)
+    return bool(_NUMBER.fullmatch(plain(cell))) or is_missing(cell)
 
 
 def numbers(cells: Sequence[str], path: Path, line: int) -> list[float]:
     values = []
     for cell in cells:
-        plain = _plain(cell)
+        text = plain(cell)
         if not cell:
             raise MemopsError(f"{path}, line {line}: has an empty cell where a number should be")
-        if len(cell) > _MAX_DIGITS or not _NUMBER.fullmatch(plain) or not abs(float(plain)) < _LARGEST:
+        if len(cell) > _MAX_DIGITS or not _NUMBER.fullmatch(text) or not abs(float(text)) < _LARGEST:
             raise MemopsError(f"{path}, line {line}: {cell!r:.40} is not a finite number. Write it as in -1234.5.")
-        values.append(float(plain))
+        values.append(float(text))
     return values
 
 
@@ -86,7 +89,8 @@ def split(text: str) -> list[str]:
     if not re.search(r"[a-df-zA-DF-Z]", text):  # the brackets of a printed matrix
         text = re.sub(r"[][]", " ", text).strip(" ")
     words = text.split()
-    if " " in text and len(words) > 1 and all(is_numeric(word) and not word.endswith(",") for word in words):
+    has_blanks = len(words) > 1 and re.search(r"[^\S\t]", text)  # between tabs alone, a cell may be empty
+    if has_blanks and all(is_numeric(word) and not word.endswith(",") for word in words):
         return words
     text = text.replace(",\t", ", ")
     separator = _separator(re.sub(f'[^{_SEPARATORS}"]+', "0", text))  # the rows of a table share this outline
