@@ -21,15 +21,20 @@ _MAX_DIGITS = 64
 _LARGEST = 1e30
 _TO_ASCII = {ord("\N{MINUS SIGN}"): "-"} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
 """The typographic minus, and the full-width forms that East Asian keyboards type."""
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
-"""A table has too few letters to tell more apart. Any bytes are Latin-1, so some encoding always fits."""
+_ENCODINGS = ["utf_8", "cp1252", "latin_1", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+"""The likeliest first. A table has too few letters for the library to rank them, or to tell more apart."""
+_MOST_MESS = 3
+"""Far above the library's default, since a table is all digits and marks."""
 _SEPARATORS = ";\t,"
 """The likeliest first, for a line that has several."""
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Decode a file of up to `limit` bytes. A table is all digits and marks, so no text is too messy."""
-    return str(charset_normalizer.from_bytes(read_bytes(path, limit), threshold=99, cp_isolation=_ENCODINGS).best())
+    """Decode a file of up to `limit` bytes."""
+    readings = charset_normalizer.from_bytes(read_bytes(path, limit), threshold=_MOST_MESS, cp_isolation=_ENCODINGS)
+    if not readings:
+        raise MemopsError(f"{path}: is damaged, or is not text")
+    return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
 def read_lines(path: Path, limit: int = 512 * 2**20) -> Iterator[tuple[int, str]]:
