@@ -9,10 +9,12 @@ from helpers import ROOT, errors, mind, numbered, small_model, write_clip
 from PIL import Image
 
 from benchmarks.commands.camera_path import Journey, as_clip
-from benchmarks.datasets import steering, video
+from benchmarks.datasets import records, steering, video
 from benchmarks.datasets.base import WorldConfig
 from benchmarks.datasets.clip import Clip
+from benchmarks.datasets.habits import Habits
 from benchmarks.datasets.worlds.clips import make_clip
+from benchmarks.planning import workspace
 from benchmarks.planning.resolver import resolve
 from memops import Cameras, MemopsError, Rollout, harness
 
@@ -176,3 +178,29 @@ def test_a_memory_that_needs_depth_says_that_an_image_has_none(frame, tmp_path, 
 def test_flags_that_do_not_go_together_are_named(words, said, tmp_path, capsys):
     assert mind("generate", "--checkpoint", tmp_path, *words, "--out", tmp_path) == 2
     assert said in errors(capsys)[0]
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_model_is_driven_as_its_training_clips_moved(has_keys, frame, tmp_path):
+    codes = steering.parse_keys("wait,w*3,wait*5,left*2,w")
+    c2w = steering.drive(np.eye(4), codes, steering.Pace(step=0.25, turn=9.6, tilt=1), np.array([0, 1.0, 0]))
+    clip = Clip.from_frames("a", frame.expand(12, -1, -1, -1), Cameras.from_c2w(c2w), 8, actions=codes * has_keys, fps=35)
+    for split in ("train", "test/mem_test"):
+        records.write_clip(tmp_path / "data/1st_data" / split / "a", clip)
+    small = {"monitor.clips": 0, "train.batch": 1, "codec.name": "thumbnail"}
+    model = harness.train("recent", data=tmp_path / "data", steps=1, settings=small, out=tmp_path / "run")
+    model.save_pretrained(tmp_path / "copy")
+
+    driven = as_clip(Journey(image=frame, keys="w*2,left*5"), resolve("cpu", {}), Habits.of(tmp_path / "copy"))
+    assert driven.fps == 35 and bool(driven.actions.any()) == has_keys
+    last = harness.generate(model, image=frame, keys="w*2,left*5", dry_run=True, out=tmp_path).cameras.c2w[0, -1]
+    assert last[2, 3] == pytest.approx(0.5) and last[2, 2] == pytest.approx(np.cos(np.radians(48)))
+
+
+def test_one_video_has_one_writer_who_clears_what_a_killed_one_left(model, frame, tmp_path):
+    asked = {"image": frame, "keys": "w", "out": tmp_path / "a.mp4"}
+    with workspace.holding(tmp_path / ".a.mp4.lock", tmp_path), pytest.raises(MemopsError, match="another run"):
+        harness.generate(model, **asked)
+    (tmp_path / ".draft-0123").touch()
+    harness.generate(model, **asked)
+    assert not list(tmp_path.glob(".*"))

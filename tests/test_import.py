@@ -122,7 +122,8 @@ def test_by_default_the_context_is_also_a_training_clip(tmp_path, capsys):
     source = save_images(tmp_path / "walk", render(stroll(12))[0])
     poses, flags, _ = save(tmp_path, "tum", stroll(12))
     words = ["import", source, "--poses", poses, *flags, "--caption", "A ball.", "--out", tmp_path]
-    assert mind(*words) == 0 and not warnings(capsys)
+    save_images(tmp_path / ".draft-of-a-killed-import/0", render(stroll(1))[0])
+    assert mind(*words) == 0 and not warnings(capsys) and not list(tmp_path.glob(".draft*"))
     test, train = (load_clip(tmp_path / "1st_data" / split / "walk", "1st") for split in ("test/mem_test", "train"))
     assert (len(test), test.mark, len(train), train.caption) == (12, 8, 8, "A ball.")
     assert np.array_equal(pixels(train), pixels(test)[:8])

@@ -23,6 +23,7 @@ from ..datasets.formats import images, lens_choice
 from ..datasets.formats.lens_choice import LensOptions
 from ..datasets.formats.poses import PoseOptions, read_poses
 from ..datasets.formats.trajectory import Poses, check_count
+from ..datasets.habits import Habits
 from ..datasets.steering import Pace
 from ..datasets.worlds import clips as room
 from ..datasets.worlds import walk
@@ -135,7 +136,7 @@ def _pixels(image: Any) -> Tensor:
     return pixels
 
 
-def _start(journey: Journey, spec: Spec) -> Clip:
+def _start(journey: Journey, spec: Spec, habits: Habits) -> Clip:
     """The clip, or the image as a clip of one frame, seen from a level camera."""
     fov = journey.fov or spec.data.fov
     if isinstance(journey.clip, Clip):
@@ -144,14 +145,15 @@ def _start(journey: Journey, spec: Spec) -> Clip:
         return one_clip(journey.clip_folder, spec.perspective, fov, needs_mark=not journey.has_own_path)
     pixels = _pixels(journey.image)
     camera = Cameras.from_c2w(np.eye(4)[None], records.lens(fov, (pixels.shape[0], pixels.shape[1])))
-    footage = HeldFrames(pixels[None], None, _WALKING_FPS if spec.model.base else room.FPS)
+    fps = habits.fps or (_WALKING_FPS if spec.model.base else room.FPS)
+    footage = HeldFrames(pixels[None], None, Fraction(fps).limit_denominator(1001))
     # The name seeds the noise, so it is not the file's.
     return Clip("image", footage, camera, torch.zeros(1, 4, dtype=torch.long, device="cpu"), mark=1)
 
 
-def _pace(journey: Journey, spec: Spec, start: Clip) -> Pace:
-    """As asked; or else as the keys moved in the context; or else as in the data that the preset is made for."""
-    usual = _WALKING_PACE if spec.model.base else _ROOM_PACE
+def _pace(journey: Journey, spec: Spec, start: Clip, habits: Habits) -> Pace:
+    """Take the pace from the flags, the context, the model's training clips, or its preset, in that order."""
+    usual = habits.pace(_WALKING_PACE if spec.model.base else _ROOM_PACE)
     if spec.perspective == "1st":
         usual = attrs.evolve(usual, orbit=0.0)
     pace = steering.pace_of(start.cameras.c2w[0, : start.mark].numpy(), start.actions[: start.mark].numpy(), usual)
@@ -191,10 +193,10 @@ def _through_lenses(start: Clip, path: Poses, journey: Journey) -> tuple[Clip, n
     return start, path.intrinsics
 
 
-def _continued(journey: Journey, spec: Spec, start: Clip) -> Clip:
+def _continued(journey: Journey, spec: Spec, start: Clip, habits: Habits) -> Clip:
     context = start.cameras.take(slice(start.mark))
     seen, lenses = context.c2w[0].numpy(), context.intrinsics[0].numpy()
-    pace, down = _pace(journey, spec, start), steering.vertical(seen)
+    pace, down = _pace(journey, spec, start, habits), steering.vertical(seen)
     if journey.keys is not None:
         codes = steering.parse_keys(journey.keys)
         ahead = steering.drive(seen[-1], codes, pace, down)
@@ -222,7 +224,7 @@ def _continued(journey: Journey, spec: Spec, start: Clip) -> Clip:
         lenses = np.concatenate([lenses, np.repeat(lenses[-1:], len(ahead), axis=0)])
     known_codes = start.actions[: start.mark]
     never_keyed = start.mark > 1 and not known_codes.any() and not np.allclose(seen, seen[0])
-    if journey.idle or never_keyed:
+    if journey.idle or never_keyed or not habits.keys:
         codes = np.zeros_like(codes)
     try:
         cameras = Cameras.from_c2w(np.concatenate([seen, ahead]), lenses)
@@ -234,11 +236,12 @@ def _continued(journey: Journey, spec: Spec, start: Clip) -> Clip:
     return Clip(start.name, footage, cameras, actions, start.mark, start.caption)
 
 
-def as_clip(journey: Journey, spec: Spec) -> Clip:
+def as_clip(journey: Journey, spec: Spec, habits: Habits | None = None) -> Clip:
     """The context, and then a camera and keys for each frame to generate."""
-    clip = _start(journey, spec)
+    habits = habits or Habits()
+    clip = _start(journey, spec, habits)
     if journey.has_own_path:
-        clip = _continued(journey, spec, clip)
+        clip = _continued(journey, spec, clip, habits)
     elif clip.mark >= len(clip):
         raise MemopsError(f"clip '{clip.name}' has no cameras after its mark. Add --keys or --path.")
     return attrs.evolve(clip, caption=journey.caption) if journey.caption else clip

@@ -1,5 +1,6 @@
 """A video from a checkpoint, with no scores: along a clip's own path, or along any other."""
 
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -10,23 +11,25 @@ from torch import Tensor
 from memops import Cameras, MemopsError, WorldModel
 from memops.config import unstructure
 from memops.registry import create
-from memops.storage import write_text
+from memops.storage import DRAFTS, remove_abandoned, write_text
 
 from ..datasets import layout, video, visibility
 from ..datasets.clip import Clip, first_frames
+from ..datasets.habits import Habits
 from ..evaluation import generation
-from ..planning import rows
+from ..planning import rows, workspace
 from ..planning.plan import resolved
 from ..planning.request import Request
 from ..planning.spec import Spec
 from ..provenance.fingerprints import fingerprint
-from ..provenance.parts import describe
+from ..provenance.parts import describe, describe_code
 from ..provenance.weights import weights_digest
 from ..report import charts
 from ..support.messages import log
 from ..support.progress import bar
 from ..training.acceleration import inference
 from ..training.cache import DEFAULT_CAPTION
+from ..training.checkpoint import Checkpoint
 from ..training.depth import estimated_depth
 from ..training.processes import choose_device
 from .camera_path import Journey, as_clip
@@ -79,6 +82,33 @@ def _draw_path(clip: Clip, count: int, out: Path) -> Path:
     return picture
 
 
+def _write_video(out: Path, clip: Clip, first: int, checkpoint: Checkpoint, spec: Spec, seed: int) -> None:
+    """Write the clip's frames from `first` on: any before its mark as they are, and the rest generated."""
+    count = spec.score.frames(len(clip) - clip.mark)
+    row = rows.parse(checkpoint.config.memory.name, spec, checkpoint.config.memory)
+    rows.check_used([row], spec)
+    assert row.memory is not None
+    model, device = checkpoint.load(spec.with_memory(row.memory)), choose_device(spec.run.device)
+    codec = model.codec
+    codec.device = device
+    texts = model.backbone.to(device).encode_text([clip.caption or DEFAULT_CAPTION])
+    latents = _as_cached(torch.stack(list(codec.encode(clip.pixels(codec.size, 0, clip.mark)))))
+    depth = _as_cached(_depth(model, clip, spec, len(latents))) if row.needs_depth else None
+    code = [describe("operator", row.memory).key, describe("backbone", spec.model.backbone).key]
+    code.append(describe_code("generate", generation.generate).source)
+    key = fingerprint(clip.digest, unstructure(model.config), weights_digest(checkpoint.folder), code, seed, count)
+    partial = out.with_name(f".{out.stem}-{key}.safetensors")
+    total = len(generation.chunks(clip.mark, count, codec.stride, model.config.chunk))
+    context = generation.context_frames(clip, latents, codec.stride, depth)
+    order = generation.Order(clip, context, count, _as_cached(texts[0])[None] if texts else None, partial)
+    with inference(model, device, spec.train.bfloat16, spec.run.compile), bar("generating", total) as progress:
+        (made,) = generation.generate(model, [order], seed=seed, save_every=spec.train.save_every, report=progress)
+    opening = clip.pixels(codec.size, first, clip.mark) if first < clip.mark else ()
+    frames = chain(opening, generation.decode(codec, latents, made.latents, clip.mark, count))
+    generation.write_video(out, frames, clip, codec)
+    partial.unlink()
+
+
 def generate(request: Request, journey: Journey, out: Path) -> Generation:
     """An interrupted call goes on from its last chunk."""
     if len(request.seed) != 1:
@@ -88,7 +118,7 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     spec, checkpoint, seed = found.spec, found.checkpoint, request.seed[0]
     if checkpoint is None and not journey.dry_run:
         raise MemopsError("generate needs a --checkpoint. To see the path alone, add --dry-run.")
-    clip = as_clip(journey, spec)
+    clip = as_clip(journey, spec, checkpoint and Habits.of(checkpoint.folder))
     out = out if out.suffix.lower() == ".mp4" else out / "video.mp4"
     if clip_folder and out.resolve() == (clip_folder / "video.mp4").resolve():
         raise MemopsError(f"{out}: is the clip's own video. Use another --out.")
@@ -101,25 +131,10 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     if checkpoint is None or journey.dry_run:
         return planned
 
-    row = rows.parse(checkpoint.config.memory.name, spec, checkpoint.config.memory)
-    rows.check_used([row], spec)
-    assert row.memory is not None
-    model, device = checkpoint.load(spec.with_memory(row.memory)), choose_device(spec.run.device)
-    codec = model.codec
-    codec.device = device
-    texts = model.backbone.to(device).encode_text([clip.caption or DEFAULT_CAPTION])
-    latents = _as_cached(torch.stack(list(codec.encode(clip.pixels(codec.size, 0, clip.mark)))))
-    depth = _as_cached(_depth(model, clip, spec, len(latents))) if row.needs_depth else None
-    code = [describe("operator", row.memory).key, describe("backbone", spec.model.backbone).key]
-    key = fingerprint(clip.digest, unstructure(model.config), weights_digest(checkpoint.folder), code, seed, count)
-    partial = out.with_name(f".{out.stem}-{key}.safetensors")
-    total = len(generation.chunks(clip.mark, count, codec.stride, model.config.chunk))
-    context = generation.context_frames(clip, latents, codec.stride, depth)
-    order = generation.Order(clip, context, count, _as_cached(texts[0])[None] if texts else None, partial)
-    with inference(model, device, spec.train.bfloat16, spec.run.compile), bar("generating", total) as progress:
-        (made,) = generation.generate(model, [order], seed=seed, save_every=spec.train.save_every, report=progress)
-    opening = clip.pixels(codec.size, first, clip.mark) if journey.has_own_path else ()
-    frames = chain(opening, generation.decode(codec, latents, made.latents, clip.mark, count))
-    generation.write_video(out, frames, clip, codec)
-    partial.unlink()
+    lock = out.with_name(f".{out.name}.lock")
+    with workspace.holding(lock, out):
+        remove_abandoned(out.parent.glob(DRAFTS))
+        _write_video(out, clip, first, checkpoint, spec, seed)
+    with suppress(OSError):  # Windows keeps a file that another run has opened
+        lock.unlink()
     return planned

@@ -2,8 +2,8 @@
 
 import shutil
 from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import attrs
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from memops import MemopsError
-from memops.storage import writing_to
+from memops.storage import DRAFTS, draft_name, remove_abandoned, writing_to
 
 from ..datasets import depth, video
 from ..datasets.formats import images
@@ -130,8 +130,11 @@ def import_clip(request: ImportRequest) -> list[Imported]:
     _warn_of_pixels(request, posed)
 
     request.out.mkdir(parents=True, exist_ok=True)
-    with writing_to(request.out), TemporaryDirectory(dir=request.out, prefix=".draft-") as scratch:
-        drafts = [Path(scratch, str(number)) for number in range(len(parts))]
+    remove_abandoned(request.out.glob(DRAFTS))
+    with writing_to(request.out), ExitStack() as afterwards:
+        (scratch := request.out / draft_name()).mkdir()
+        afterwards.callback(shutil.rmtree, scratch, ignore_errors=True)
+        drafts = [scratch / str(number) for number in range(len(parts))]
         _write_footage(drafts[0], request, posed)
         for draft in drafts[1:]:
             shutil.copytree(drafts[0], draft)

@@ -1,5 +1,6 @@
 """JSON and YAML files, as a record for each frame and the values that hold for all of them."""
 
+import gc
 import json
 import re
 from pathlib import Path
@@ -76,10 +77,15 @@ def load(path: Path) -> Any:
     """Parse a file. YAML's values come as text, since OpenCV writes tags that only it knows."""
     is_yaml = path.suffix.lower() in _YAML
     text = _NOT_CONTENT.sub("", read_text(path, _MAX_YAML_BYTES if is_yaml else MAX_TEXT_BYTES))
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would scan every object of torch's again and again, and triple the time for a long path
     try:
         return yaml.load(text, yaml.BaseLoader) if is_yaml else json.loads(text)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise MemopsError(f"{path}: not valid {'YAML' if is_yaml else 'JSON'} ({one_line(error)})") from None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _folded(record: Any) -> Record:
