@@ -123,7 +123,8 @@ class Journey:
         return None if self.clip is None else Path(self.clip).expanduser()
 
 
-def _pixels(image: Any) -> Tensor:
+def image_pixels(image: Any) -> Tensor:
+    """Read a file, a PIL image or an array as uint8 [H, W, 3]."""
     if isinstance(image, str | Path):
         if not (path := Path(image).expanduser()).is_file():
             raise MemopsError(f"{path}: no such file")
@@ -143,7 +144,7 @@ def _start(journey: Journey, spec: Spec, habits: Habits) -> Clip:
         return journey.clip
     if journey.clip_folder is not None:
         return one_clip(journey.clip_folder, spec.perspective, fov, needs_mark=not journey.has_own_path)
-    pixels = _pixels(journey.image)
+    pixels = image_pixels(journey.image)
     camera = Cameras.from_c2w(np.eye(4)[None], records.lens(fov, (pixels.shape[0], pixels.shape[1])))
     fps = habits.fps or (_WALKING_FPS if spec.model.base else room.FPS)
     footage = HeldFrames(pixels[None], None, Fraction(fps).limit_denominator(1001))

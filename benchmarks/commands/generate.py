@@ -39,13 +39,13 @@ _ARROWS = 9
 
 @attrs.frozen(eq=False)
 class Generation:
-    """A generated video, with a camera for each of its frames. `picture` shows a path that was asked for.
+    """A generated video, with any camera for each of its frames. `picture` shows a path that was asked for.
 
     After a dry run, the video is not written.
     """
 
     video: Path
-    cameras: Cameras = attrs.field(repr=False)
+    cameras: Cameras | None = attrs.field(repr=False)
     picture: Path | None = None
 
     def frames(self) -> Tensor:

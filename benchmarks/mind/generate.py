@@ -1,10 +1,12 @@
-"""Turn a checkpoint and an image or a clip into a video."""
+"""Turn a checkpoint and an image, a clip or a caption into a video."""
 
 from argparse import ArgumentParser, Namespace
 
 from ..commands.api import generate
 from ..commands.camera_path import describe_path
+from ..commands.generate_causal import DEFAULT_FRAMES
 from . import flags
+from .fidelity import add_model_flags
 from .import_ import add_pose_flags
 
 
@@ -22,6 +24,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--idle", action="store_true", help="give the model cameras alone, if it was trained without keys")
     add("--fps", type=float, help="of the video")
     add("--caption", help="for a backbone that reads text")
+    add("--caption-at", nargs=2, action="append", metavar=("FRAME|5s", "TEXT"), help="a causal model's later caption")
+    add(
+        "--policy", metavar="NAME[:KEY=VALUE…]", help="of a causal model's cache (default: the one it was trained with)"
+    )
+    add_model_flags(parser)
     add("--seed", type=int, default=0, metavar="N")
     add("--dry-run", action="store_true", help="draw the path and describe it, and generate nothing")
     add("--out", type=flags.path, required=True, metavar="FILE.mp4|DIR")
@@ -33,5 +40,6 @@ def add_flags(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     made = generate(**flags.options(args))
     drawn = f". Its path is drawn in {made.picture}" if made.picture else ""
-    print(f"{'dry run' if args.dry_run else made.video}: {describe_path(made.cameras)}{drawn}")
+    about = describe_path(made.cameras) if made.cameras else f"{args.frames or DEFAULT_FRAMES} frames"
+    print(f"{'dry run' if args.dry_run else made.video}: {about}{drawn}")
     return 0
