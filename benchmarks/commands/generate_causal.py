@@ -30,9 +30,8 @@ from ..provenance.fingerprints import fingerprint
 from ..support.damaged_files import read_or_discard
 from ..support.messages import log
 from ..support.progress import bar
-from . import causal_setup
+from . import camera_path, causal_setup
 from .camera_path import Journey, as_clip
-from .camera_path import _pixels as image_pixels
 from .causal_setup import Setup
 from .generate import Generation
 
@@ -111,7 +110,7 @@ def _from_text(model: CausalModel, options: Mapping[str, Any]) -> Script:
     fps, frames = Fraction(config.fps).limit_denominator(1001), options.get("frames", DEFAULT_FRAMES)
     given = None
     if "image" in options:
-        image = Image.fromarray(image_pixels(options["image"]).numpy())
+        image = Image.fromarray(camera_path.image_pixels(options["image"]).numpy())
         given = torch.stack(list(model.codec.encode([np.array(ImageOps.fit(image, config.size[::-1]))])))
 
     starts = block_starts(model, frames, given=0 if given is None else len(given))
