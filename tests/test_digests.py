@@ -240,3 +240,10 @@ def test_new_weights_under_the_same_hub_id_are_a_change_and_losing_the_network_i
     newest.append("two")
     assert parts.changes(recorded, {"teacher": describe()}).weights == ["teacher"]
     assert describe().key != recorded["teacher"].key
+
+
+def test_one_copy_is_used_when_another_clone_is_on_the_path(tmp_path):
+    """The plugin imports `benchmarks` by its plain name, and the registry through `memops.siblings`."""
+    script = "from benchmarks.datasets.base import Dataset; from memops import harness\n"
+    script += f"assert harness.Dataset is Dataset and harness.__file__.startswith({str(tmp_path)!r})"
+    assert Clone(tmp_path).python("-c", script) == ""

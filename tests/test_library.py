@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from types import MappingProxyType
 
@@ -290,3 +291,42 @@ def test_the_report_shows_all_that_gims_pruning_kept(tmp_path):
     assert row.kept[clip.name][0] == memops.prune(clip.cameras.take(slice(10)), 6)[0].tolist()
     assert (tmp_path / row.glimpses[clip.name]).exists()
     assert "The frames that gim [keep=6] drew on" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_class_serves_wherever_a_name_does():
+    class Newest(memops.MemoryOperator):
+        Config = attrs.make_class("Config", {"count": attrs.field(default=1, type=int)}, frozen=True)
+
+        def read(self, state, target, embed, generator): ...
+
+    sizes = {"width": 8, "latent_shape": (3, 4, 4), "budget": 4}
+    memory = memops.create_operator(Newest, count=2, **sizes)
+    assert isinstance(memory, Newest) and memory.config.count == 2 and "newest" not in memops.list_operators()
+    assert memops.create_teacher(registry().find("teacher", "colour"), size=(8, 8)).size == (8, 8)
+    with pytest.raises(MemopsError, match="a name or a subclass of MemoryOperator"):
+        memops.create_operator(dict, **sizes)
+
+
+@pytest.mark.parametrize("command", [["recall"], ["--steps", 1, "--metrics", "psnr", *sets(world__train_clips=2)]])
+@pytest.mark.parametrize("key", ["gim.keep", "memory gim.keep"])
+def test_every_command_takes_the_data_set_and_one_memorys_setting_alike(command, key, tmp_path):
+    small = sets(data__name="walls", world__context=12, world__future=2, world__test_clips=1, model__chunk=2)
+    small += [] if "recall" in command else sets(monitor__clips=0)
+    assert mind(*command, "--memory", "gim,recent", "--set", f"{key}=3", *small, "--out", tmp_path) == 0
+    assert rows(tmp_path)["gim [keep=3]"]["memory"]["config"]["keep"] == 3
+    assert "walls" in rows(tmp_path)["recent"]["clips"][0]["name"]
+
+
+def test_the_default_teacher_of_footage_needs_no_network(exported, tmp_path, monkeypatch):
+    root = shutil.copytree(exported, tmp_path / "data", ignore=shutil.ignore_patterns("depth.npy"))
+    monkeypatch.setattr("memops.hub.locate", None)
+    assert mind("--data", root, *QUICK, "--out", tmp_path / "out") == 0
+    assert rows(tmp_path / "out")["gim"]["teacher"] == "colour"
+
+
+def test_a_setting_of_several_values_takes_text_with_commas_or_one_value():
+    def resolved_as(**changes):
+        return make_plan(Request(memory="recent", data="suite", settings=TINY | changes)).spec
+
+    assert resolved_as(**{"data.tasks": "room, walls"}).dataset.config["tasks"] == ["room", "walls"]
+    assert resolved_as(**{"backbone.ray_frequencies": 2}).model.backbone.config["ray_frequencies"] == [2.0]

@@ -16,7 +16,7 @@ from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, res
 from benchmarks.planning import workspace
 from memops import MemopsError, Rollout, WorldModel
 from memops.learner import Learner
-from memops.storage import read_tensors
+from memops.storage import atomic, read_tensors
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 KILLS = int(os.environ.get("MEMOPS_KILLS", 4))
@@ -237,4 +237,81 @@ def test_no_pickle_is_read_and_no_named_code_is_run(tmp_path, capsys):
         WorldModel.from_pretrained(folder)
     (folder / "config.json").write_text((folder / "config.json").read_text().replace('"gim"', '"os.system"'))
     assert mind("--checkpoint", folder, *SHORT, "--out", tmp_path / "out") == 2
-    assert "unknown memory 'os.system'" in errors(capsys)[0] and not (tmp_path / "sprung").exists()
+    assert "its memory 'os.system' comes from a plugin" in errors(capsys)[0] and not (tmp_path / "sprung").exists()
+
+
+def test_what_a_killed_run_was_writing_is_removed_and_what_a_live_one_is_writing_stays(tmp_path):
+    out, cache = tmp_path / "out", tmp_path / "cache"
+    killed = "import os, sys, pathlib; from memops.storage import atomic\n"
+    killed += "held = [atomic(pathlib.Path(folder, 'file')) for folder in sys.argv[1:]]\n"
+    killed += "[draft.__enter__().write_text('half') for draft in held]; os._exit(0)"
+    folders = [out, out / "previews", out / "rows/recent/seed-0", cache / "latents"]
+    subprocess.run([sys.executable, "-c", killed, *folders], cwd=ROOT, env=ENV, check=True)
+    (out / ".draft-0123abcd").touch()  # as earlier versions named them
+    assert len(list(tmp_path.rglob(".draft-*"))) == 5
+    with atomic(cache / "latents/of-another-run") as live:
+        live.write_text("half")
+        assert mind("--memory", "recent", *QUICK, "--cache", cache, "--out", out) == 0
+        assert list(tmp_path.rglob(".draft-*")) == [live]
+
+
+def test_a_run_json_that_is_cut_short_gets_a_remedy_that_works(tmp_path, capsys, trainings):
+    words = ["--memory", "recent", *QUICK, "--out", tmp_path]
+    assert mind(*words) == 0
+    os.truncate(tmp_path / "run.json", 200)
+    assert mind(*words) == 2
+    (error,) = errors(capsys)
+    assert f"{tmp_path / 'run.json'}: is damaged" in error and "delete it and run the command" in error
+    (tmp_path / "run.json").unlink()
+    assert mind(*words) == 0 and trainings == ["recent"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("suffix", [".npy", ".json", ".mp4", ".html"])
+def test_a_full_disk_names_the_file_and_the_run_goes_on_afterwards(suffix, tmp_path, capsys, monkeypatch):
+    words, with_name = ["--memory", "recent", *QUICK, "--out", tmp_path], Path.with_name
+
+    def on_a_full_disk(path, name):
+        draft = with_name(path, name)
+        if name.startswith(".draft-") and path.suffix == suffix:
+            draft.symlink_to("/dev/full")
+        return draft
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "with_name", on_a_full_disk)
+        assert mind(*words) == 2
+    error = errors(capsys)[-1]
+    assert str(tmp_path) in error and f"{suffix}: cannot be written" in error and "Free some space" in error
+    assert mind(*words) == 0
+
+
+@pytest.mark.parametrize(("stage", "advice"), [("in_training", "train.micro_batch=4"), ("in_rollouts", "run.batch=8")])
+def test_running_out_of_memory_names_a_setting_under_which_the_row_goes_on(stage, advice, probe, tmp_path, capsys):
+    calls = []
+
+    def allocate():
+        calls.append(stage)
+        if len(calls) == 3:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    getattr(probe, stage).append(allocate)
+    words = ["--plugin", "probe", "--memory", "probe", *QUICK, "--steps", 3, "--out", tmp_path]
+    assert mind(*words) == 1 and f"--set {advice}" in errors(capsys)[-1]
+    assert mind(*words, "--set", advice) == 0
+    assert len(calls) == 5  # a step in two halves, or the second clip's two chunks: nothing finished is redone
+
+
+def test_recall_goes_on_where_it_stopped(probe, tmp_path):
+    words = ["recall", "--plugin", "probe", "--memory", "probe", "--data", "room"]
+    words += [*sets(world__context=20, world__future=2, world__test_clips=3, model__chunk=2), "--out"]
+    reads = []
+
+    def read():
+        reads.append(1)
+        if len(reads) == 3:
+            raise KeyboardInterrupt
+
+    probe.in_rollouts.append(read)
+    assert [mind(*words, tmp_path / "stopped") for _ in range(3)] == [130, 0, 0] and len(reads) == 4
+    assert mind(*words, tmp_path / "alone") == 0
+    assert results(tmp_path / "stopped")["rows"] == results(tmp_path / "alone")["rows"]

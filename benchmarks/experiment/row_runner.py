@@ -19,7 +19,7 @@ from ..planning.plan import Plan
 from ..planning.rows import PlannedRow
 from ..support.messages import log
 from ..support.progress import bar
-from . import row_results, row_training, staleness
+from . import out_of_memory, row_results, row_training, staleness
 from .row_folder import RowFolder
 from .run_state import Experiment
 
@@ -75,8 +75,10 @@ def _run_row(experiment: Experiment, row: PlannedRow) -> None:
             if cluster.is_main:
                 claim(experiment, row)
         if row.memory is not None:
-            row_training.train(experiment, row)
-    with cluster.together():
+            with out_of_memory.explained("training", out_of_memory.in_training(experiment.spec)):
+                row_training.train(experiment, row)
+    remedies = out_of_memory.in_generation(experiment.spec) if row.reads_latents else []
+    with cluster.together(), out_of_memory.explained("generating and scoring", remedies):
         _generate_and_score(experiment, row)
     with cluster.together():
         if cluster.is_main:

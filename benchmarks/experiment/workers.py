@@ -25,11 +25,13 @@ from memops.registry import FROM_PYTHON, registry
 from ..datasets.clip import Clip
 from ..planning.plan import make_plan
 from ..planning.rows import PlannedRow
-from ..support import progress
+from ..support import progress, relay
+from ..support.messages import log
 from ..training import heap, stopping
 from ..training.processes import Cluster
-from . import row_runner
+from . import out_of_memory, row_runner
 from .free_memory import free_bytes
+from .row_folder import RowFolder
 from .run_state import Experiment
 
 _BYTES_A_PROCESS = 3 * 2**29
@@ -97,7 +99,7 @@ class Workers:
         self._folder = Path()
 
     def start(self, unfinished: Sequence[PlannedRow]) -> None:
-        """Each worker takes one GPU, if there are any."""
+        """Start the workers. Each takes the next GPU, if there are any, so that more workers than GPUs share them."""
         plan = self._experiment.plan
         size = plan.request.jobs or default_size(self._experiment, unfinished)
         if size > 1 and self._experiment.cluster.size > 1:
@@ -116,6 +118,7 @@ class Workers:
         # multiprocessing would run the user's script again, and could not send it a notebook's classes.
         paths = json.dumps([str(path) for path in sys.path])
         for number in range(1, size):
+            self._scratch.enter_context(relay.receiving(self._folder / f"messages {number}"))
             command = [sys.executable, "-c", _START_WORKER, paths, str(number), str(self._folder)]
             self._workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0))
 
@@ -143,6 +146,16 @@ class Workers:
         for worker in self._at_work():
             worker.wait()
         self.stop()
+        self._run_alone_what_did_not_fit()
+
+    def _run_alone_what_did_not_fit(self) -> None:
+        """A row may have lacked memory only because another shared its GPU. It goes on from what it saved."""
+        out = self._experiment.out
+        for rows in row_runner.groups(self._experiment.plan):
+            if any(out_of_memory.stopped(RowFolder(row.folder(out))) for row in rows):
+                log.info(f"{rows[0].name}: trying again, with the GPU to itself")
+                with row_runner.using_threads(self._threads):
+                    row_runner.run_group(self._experiment, rows)
 
     def _at_work(self) -> list[subprocess.Popen[bytes]]:
         """A worker that is still importing has nothing to finish or to save."""
@@ -184,6 +197,7 @@ def work(number: int, scratch: str) -> None:
     """A worker process, from start to end."""
     heap.tune()
     folder = Path(scratch)
+    relay.send_to(folder / f"messages {number}")
     with suppress(KeyboardInterrupt), stopping.at_once(), (folder / _ORDER).open("rb") as order:
         _follow_parent()
         for source in cloudpickle.load(order):

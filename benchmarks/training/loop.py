@@ -145,9 +145,11 @@ class _Training:
             for number in range(len(self.batches.parts)):
                 stop_if_asked()  # torchrun waits 30 s after SIGTERM, and a full-size step takes longer
                 losses.append(self._add_gradients(number))
-        except _Stopped:
+        except (_Stopped, torch.cuda.OutOfMemoryError) as error:
             for name, buffer in learner.named_buffers():
                 buffer.detach().copy_(buffers[name])
+            if not isinstance(error, _Stopped) and self.cluster.size == 1:  # other processes would not join in
+                self.save()
             raise
         except MemopsError as error:
             self._read_losses()  # an earlier step's NaN would be the true cause
