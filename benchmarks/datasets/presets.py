@@ -31,10 +31,6 @@ _FOOTAGE = {
     "train.drift": 0.3,
     "memory gim.keep": 40,
     "memory gim.distance_scales": [0.5, 1.0, 2.0, 4.0],
-    "memory gim.embed_generated": True,
-    "memory ssm.embed_generated": True,
-    "memory ttt.embed_generated": True,
-    "memory worldplay.distrust": 1.0,
 }
 FOOTAGE: Defaults = {"cpu": _FOOTAGE | {"train.steps": 1400}, "cpu-long": _FOOTAGE}
 """For a folder of footage, whose clips are fewer, longer and harder than the built-in ones."""

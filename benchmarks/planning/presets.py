@@ -68,8 +68,6 @@ _CPU: Tree = {
     },
     "memory ssm": {"camera_scale": 3.0, "ray_frequencies": _RAY_FREQUENCIES},
     "memory ttt": {"camera_scale": 3.0, "ray_frequencies": _RAY_FREQUENCIES},
-    "memory framepack": {"scale_inputs": True},
-    "memory context-as-memory": {"distrust": 1.0, "nearness": 1.0},
     "objective geometry": {"head_width": 64, "heads": 2},
     "teacher dinov2": {"columns": 5},
     "teacher depth-anything": {"columns": 5},
