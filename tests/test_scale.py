@@ -7,7 +7,9 @@ import torch
 from helpers import random_frames, small_model, walk
 
 from benchmarks.datasets.base import WorldConfig
+from benchmarks.datasets.clip import Clip
 from benchmarks.datasets.worlds.clips import make_clip
+from benchmarks.evaluation.generation import Order, generate
 from memops import Cameras, Frames, MemopsError, Rollout, WorldModel, list_operators
 from memops.learner import Batch, Learner
 from memops.scale import Ruler, usual_step
@@ -93,6 +95,16 @@ def test_training_does_not_depend_on_the_unit_of_any_sample(model):
 def test_a_context_gives_one_result_however_it_is_split(model):
     frames = random_frames(22)
     assert_same(played(model, frames, 20, cuts=(1, 2, 9)), played(model, frames, 20))
+
+
+def test_from_one_frame_the_harness_measures_a_path_that_gathers_speed_as_a_whole(model, monkeypatch):
+    c2w = torch.eye(4).repeat(21, 1, 1)
+    c2w[1:, 2, 3] = torch.tensor([0.1, 0.5] + [3.0] * 18).cumsum(0)
+    clip = Clip.from_frames("eased", torch.zeros(21, 48, 64, 3).byte(), Cameras.from_c2w(c2w), mark=1)
+    targets, recall = [], model.recall
+    monkeypatch.setattr(model, "recall", lambda *args: targets.append(args[1]) or recall(*args))
+    generate(model, [Order(clip, clip.with_latents(torch.zeros(1, 3, 16, 24), 0, 1), count=4)], seed=0)
+    assert targets[-1].positions[0, :, 2].diff().item() == pytest.approx(model.config.pace)
 
 
 def test_the_unit_is_held_once_generating_has_begun(model):

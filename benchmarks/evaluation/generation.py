@@ -63,6 +63,19 @@ class Order:
     text: Tensor | None = None
     path: Path | None = None
     with_sources: bool = False
+    unit: float | None = None
+    """A metre's length in the clip's poses, where that is known. Otherwise it is measured."""
+
+
+def _unit(model: WorldModel, order: Order) -> float | None:
+    """Find the poses' unit from the context, or else from the whole path, whose first steps may still gather speed."""
+    if order.unit is not None:
+        return order.unit
+    clip, context, stride = order.clip, order.context, model.codec.stride
+    ruler = model.ruler().after(context.cameras, context.depth)
+    if (latents := latent_count(len(clip), stride)) > len(context):
+        ruler = ruler.after(clip.conditions(len(context), latents, stride)[0])
+    return None if ruler.unit is None or ruler.unit.isinf() else float(ruler.unit)
 
 
 class _Progress:
@@ -71,7 +84,7 @@ class _Progress:
     def __init__(self, model: WorldModel, order: Order, seed: int) -> None:
         self.order, self.stride = order, model.codec.stride
         self.spans = chunks(order.clip.mark, order.count, self.stride, model.config.chunk)
-        self.rollout = Rollout(model, seed=seed, clip=order.clip.name, text=order.text)
+        self.rollout = Rollout(model, seed=seed, clip=order.clip.name, text=order.text, unit=_unit(model, order))
         self.rollout.observe(order.context)
         self.made = (order.path and read_or_discard(order.path, Generated.load)) or Generated()
         self.is_saved = True
