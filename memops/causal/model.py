@@ -188,7 +188,7 @@ class CausalModel(nn.Module):
         if fixed := [name for name in ("backbone", "lora") if sections[name]]:
             raise MemopsError(f"a loaded model's {fixed[0]} settings cannot change. Give them to from_pretrained.")
         config = _changed(unstructure(self.config), sections)
-        if (config.base, config.codec) != (self.config.base, self.config.codec):
+        if config.base != self.config.base or "codec" in sections["model"]:
             raise MemopsError("a loaded model's base and codec cannot change. Give them to from_pretrained.")
         return CausalModel(config, self.backbone)
 
