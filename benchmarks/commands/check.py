@@ -5,6 +5,9 @@ from tempfile import TemporaryDirectory
 
 import attrs
 
+from memops import MemopsError
+from memops.config import Choice
+from memops.kv.checking import check_policy
 from memops.registry import registry
 from memops.storage import write_text
 
@@ -30,18 +33,31 @@ def _draw_paths(plan: Plan) -> None:
             write_text(plan.out / "paths" / splits.perspective / split / f"{clip.name}.svg", drawing)
 
 
+def _check_policy(policy: Choice, budget: int) -> None:
+    """Try a user's policy against the contract. The built-in ones have tests."""
+    if registry().entries["policy"][policy.name].origin != "built-in":
+        try:
+            check_policy(policy.name, budget=budget, **policy.config)
+        except AssertionError as error:
+            raise MemopsError(str(error)) from None
+
+
 def _check(plan: Plan) -> None:
     faults = Faults(registry().faults)
     _draw_paths(plan)
     with faults.caught():
         workspace.check_unchanged(plan.out, plan.identity)
+    for policy in {row.name: row.policy for row in plan.rows if row.policy}.values():
+        with faults.caught():
+            _check_policy(policy, plan.spec.model.memory_frames)
     with faults.caught(), TemporaryDirectory() as scratch:
         cache = plan.cache if plan.cache.exists() else Path(scratch)
         offline = attrs.evolve(plan.spec, score=attrs.evolve(plan.spec.score, download=False))
         experiment = Experiment(attrs.evolve(plan, spec=offline, cache=cache), Cluster(plan.spec.run.device))
         config = preflight.check(experiment, every_clip=True, download=False)
         experiment.scorer.warn(downloads_later=plan.spec.score.download)
-        gpu_estimate.report(experiment, config)
+        if any(row.memory for row in plan.rows):
+            gpu_estimate.report(experiment, config)
     faults.check()
 
 

@@ -99,7 +99,7 @@ def _disk(experiment: Experiment, model: WorldModel | None, teacher: Teacher | N
 
 def _training_clips(experiment: Experiment) -> None:
     spec, clips = experiment.spec, experiment.splits.train
-    if not spec.train.steps:
+    if not spec.train.steps or not any(row.memory for row in experiment.plan.rows):
         return
     if not experiment.train_clips:
         longest = max(latent_count(len(clip), experiment.codec.stride) for clip in clips)
