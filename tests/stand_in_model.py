@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import av
@@ -30,7 +31,7 @@ def read_worldplay(path, size):
     latents = list(json.loads(path.read_text()).values())
     poses, k = np.array([latent["extrinsic"] for latent in latents]), latents[0]["K"]
     assert len(poses) % 4 == 0 and np.allclose(poses[0], np.eye(4))
-    between = [a + (b - a) * step / 4 for a, b in zip(poses, poses[1:]) for step in range(4)]
+    between = [a + (b - a) * step / 4 for a, b in pairwise(poses) for step in range(4)]
     return np.array([*between, poses[-1]]), np.array([k[0][0] / (2 * k[0][2]), k[1][1] / (2 * k[1][2]), 0.5, 0.5])
 
 

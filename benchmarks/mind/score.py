@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ..commands.elsewhere import MANIFEST, score_videos
 from ..commands.score import score
 from ..planning.request import Request
 from . import flags, printing
@@ -9,8 +10,9 @@ from . import flags, printing
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", type=flags.path, required=True, metavar="DIR", help="a root in MIND's layout")
-    add("--pred", type=flags.path, required=True, metavar="DIR", help="holds 1st_data/mem_test/CLIP/video.mp4")
+    add("--data", type=flags.path, required=True, metavar="DIR", help="a root in MIND's layout, or an export")
+    layouts = "holds 1st_data/mem_test/CLIP/video.mp4, or for an export CLIP.mp4"
+    add("--pred", type=flags.path, required=True, metavar="DIR", help=layouts)
     add("--name", help="the row's name (default: the folder's)")
     add("--out", type=flags.path, required=True, metavar="DIR", help="keeps the rows that it already has")
     flags.add_accept_changes(parser)
@@ -22,5 +24,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    printing.show(score(Request.of(flags.options(args, "pred", "name")), args.pred, args.name))
-    return 0
+    request = Request.of(flags.options(args, "pred", "name"))
+    scoring = score_videos if (args.data / MANIFEST).exists() else score
+    results = scoring(request, args.pred, args.name or args.pred.resolve().name)
+    printing.show(results)
+    return 1 if results.failures else 0
