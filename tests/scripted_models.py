@@ -8,6 +8,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from benchmarks.datasets.worlds.room import Room, camera_rays
+from benchmarks.evaluation.warp import Views
 from memops import Cameras, seeds
 
 SIZE = (48, 64)
@@ -133,6 +134,18 @@ def plays_backwards(clip):
     frames = forgets(clip)
     half = len(frames) // 2
     return torch.cat([frames[: len(frames) - half], frames[:half].flip(0)])
+
+
+def turns_back_with_the_path(clip):
+    """Plays backwards from the moment at which the camera has turned farthest, before it returns."""
+    frames, yaws, pair = forgets(clip), _yaws(clip), clip.revisits[0]
+    turn = pair.first - 1 + np.abs(yaws - yaws[pair.first - 1])[pair.first - 1 : pair.again].argmax()
+    return frames[np.abs(turn - np.abs(np.arange(len(frames)) - turn))]
+
+
+def smears_its_start_image(clip):
+    """The control `warp`."""
+    return torch.stack(list(Views(clip.cameras, 1, lambda _: clip.context()[0]).warped(len(clip) - 1)))
 
 
 def repeats(clip, period=24):

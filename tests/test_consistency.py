@@ -76,6 +76,8 @@ TRICKS = {
     "fades to one colour": (scripted.fades, {}),
     "is faint": (scripted.is_faint, {}),
     "plays backwards": (scripted.plays_backwards, {}),
+    "plays backwards from the turning point": (scripted.turns_back_with_the_path, {}),
+    "smears its start image": (scripted.smears_its_start_image, {}),
     "repeats itself": (scripted.repeats, {}),
     "dissolves slowly": (scripted.dissolves, {}),
     "is wallpaper": (scripted.wallpaper, {}),

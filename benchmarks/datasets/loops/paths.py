@@ -56,11 +56,11 @@ class Compass:
 
     def least_frames(self, kind: str) -> int:
         """Count the frames of the shortest path of this kind, with its start image."""
-        return 1 + self.view + self.place + (self.clear if kind == "back" else self.circle)
+        return 1 + self.view + self.place + (self.clear + self.place if kind == "back" else self.circle)
 
     def least_away(self, kind: str) -> int:
         """Estimate for how many frames the middle of the place is out of view on that path."""
-        return self.view + self.place if kind == "back" else self.circle - self.view
+        return self.view + 2 * self.place if kind == "back" else self.circle - self.view
 
 
 @attrs.frozen
@@ -96,21 +96,25 @@ def route(rng: np.random.Generator, compass: Compass, kind: str, frames: int, ab
     wait = round(least * ((least + spare) / least) ** absence) - least
     before = int(rng.integers(spare - wait + 1))
     stop = compass.clear if kind == "back" else int(rng.integers(compass.clear, compass.circle + 1))
+    outward = [1] * stop
     if kind == "back":
         way, homeward = -1, stop - compass.view
+        # A halt on the way out alone, so that no video played backwards meets the place at the right time.
+        halt = stop - compass.view // 2
+        outward[halt:halt] = [0] * compass.place
     else:
         way, homeward = 1, compass.circle - stop + compass.view + compass.place
 
     walking = kind == "loop"
     legs = [
         (_look_around(rng, before, compass.clear - compass.circle, 0), False),
-        ([1] * stop, walking),
+        (outward, walking),
         (_look_around(rng, wait, compass.clear - stop, compass.circle - stop), False),
         ([way] * homeward, walking),
         ([way * turn for turn in _look_around(rng, spare - wait - before, 0, compass.circle // 2)], False),
     ]
     headings = np.linspace(compass.view, compass.view + compass.place, min(compass.place + 1, _MOST_PAIRS))
-    leaves = before + stop + wait
+    leaves = before + len(outward) + wait
     pairs = [
         (before + heading, leaves + (stop - heading if kind == "back" else compass.circle + heading - stop))
         for heading in headings.round().astype(int).tolist()
