@@ -40,7 +40,7 @@ Distance = Callable[[Tensor, Tensor], Tensor]
 @attrs.frozen
 class ConsistencyConfig:
     tolerance: float = between(5.0, 0, 15)
-    """By how many degrees of yaw and of pitch a return may miss its first visit."""
+    """By how many degrees about each axis a return may miss its first visit."""
 
 
 class Consistency(RevisitMetric):

@@ -28,6 +28,8 @@ _SHARE_OF_THE_START = 0.8
 _ENOUGH_COVER, _LEAST_COVER = 0.6, 0.1
 _DEGREES_APART = 1.7
 """The most between two turns that are tried, which is about a pixel."""
+_ROLLS = (-2 / 3, 0.0, 2 / 3)
+"""As shares of the tolerance. A roll moves pixels less than a turn does, so fewer are tried."""
 
 
 def _small_size(size: Size) -> Size:
@@ -83,12 +85,13 @@ class Detail:
         return cls(detail, (_cover(detail) / expected).clamp_max(1), lens)
 
     def likeness(self, frame: int, tolerance: float) -> Tensor:
-        """Compare one frame with every frame [F], each at the best turn within `tolerance` degrees of yaw and pitch.
+        """Compare one frame with every frame [F], each at the best turn within `tolerance` degrees about each axis.
 
         The likeness of a and b is 2 a·b / (a·a + b·b): 1 if they are equal, and near 0 if they are unrelated.
         """
         angles = torch.linspace(-tolerance, tolerance, 2 * math.ceil(tolerance / _DEGREES_APART) + 1)
-        turns = F.pad(torch.cartesian_prod(angles, angles), (0, 1))
+        rolls = torch.tensor(_ROLLS) * tolerance
+        turns = torch.cartesian_prod(angles, angles, rolls)
         views, inside = turned(self.frames[frame], self.lens, turns)
         others = self.frames.flatten(2)
         shared = views.flatten(1) @ others.flatten(1).T

@@ -13,7 +13,7 @@ IGNORES_PATH = 0.5
 _LEAST_TURN = 10.0
 """Frames are compared once the path has turned this many degrees, which is several pixels."""
 _MOST_TURNS = 32
-_YAWS = torch.arange(-36.0, 36.1, 1.5, device="cpu")
+_YAWS = torch.arange(-36.0, 36.1, 1.0, device="cpu")
 
 
 def _turns(rotations: Tensor) -> list[tuple[int, int, float]]:
