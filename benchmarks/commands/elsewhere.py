@@ -86,7 +86,9 @@ def export_inputs(request: Request, form: str, out: Path) -> Manifest:
     if reason := why_not(inputs, dataset, clips, spec.score.horizon):
         raise MemopsError(f"a model that reads --form {form}: {reason}")
     if any(path.name not in {clip.name for clip in clips} for path in layout.visible(out)):
-        raise MemopsError(f"{out}: already holds an export or other files, which videos may rest on. Use another --out.")
+        raise MemopsError(
+            f"{out}: already holds an export or other files, which videos may rest on. Use another --out."
+        )
 
     exported = []
     for clip in track(clips, "exporting"):
