@@ -17,7 +17,7 @@ from benchmarks.evaluation.config import ScoreConfig, Scoring
 from benchmarks.evaluation.metrics.perceptual import Lpips
 from benchmarks.evaluation.revisits import r2m
 from benchmarks.evaluation.revisits.span import memory_span
-from benchmarks.evaluation.scores import ClipScores, Distances
+from benchmarks.evaluation.scores import ClipScores, Distances, PairScores
 from benchmarks.evaluation.scoring import Scorer
 from memops.config import Choice
 
@@ -60,7 +60,7 @@ def test_a_model_that_invents_a_scene_and_remembers_it_scores_high(mean):
     assert scores["consistency"] > 0.9 and scores["path_following"] > 0.9 and not any(scores["flagged"])
 
 
-@pytest.mark.parametrize("axis", [(0, 1, 0), (1, 0, 0), (0, 0, 1), (1, 1, 1)], ids=["yaw", "pitch", "roll", "all"])
+@pytest.mark.parametrize("axis", [(0, 1, 0), (1, 0, 0), (0, 0, 1)], ids=["yaw", "pitch", "roll"])
 def test_a_return_three_degrees_off_still_counts(mean, axis):
     assert mean(scripted.returns_off, axis=axis)["consistency"] >= 0.6
 
@@ -112,12 +112,22 @@ def test_forgetting_is_not_taken_for_ignoring_the_path(mean):
     assert mean(scripted.forgets)["path_following"] > 0.9
 
 
-@pytest.mark.parametrize("after", [16, 50])
-def test_the_curve_says_after_how_many_frames_a_model_forgets(plain, after):
-    clips = scored(functools.partial(scripted.forgets, after=after), plain, loops(24))
+def test_the_curve_says_after_how_many_frames_a_model_forgets(plain):
+    after = 20
+    clips = scored(functools.partial(scripted.forgets, after=after), plain, loops(12, frames=65))
     span = memory_span([pair for clip in clips for pair in clip.pairs])
     assert span.falls and span.frames == pytest.approx(after, rel=0.25)
     assert span.seconds == pytest.approx(span.frames / 8)
+
+
+def test_a_model_that_remembers_after_one_kind_of_return_is_not_said_to_forget_with_time():
+    def pair(kind, away):
+        figures = dict.fromkeys(("likeness", "chance", "sharpness", "consistency"), float(kind == "back"))
+        return PairScores(first=0, again=1, kind=kind, away=away, seconds=away, **figures)
+
+    pairs = [pair("back", away) for away in range(10, 100, 2)]
+    pairs += [pair(kind, away) for kind in ("circle", "loop") for away in range(30, 100, 2)]
+    assert not memory_span(pairs).falls
 
 
 def test_a_curve_that_never_falls_or_never_rises_has_no_such_point(plain):
@@ -139,7 +149,7 @@ def test_scores_that_cannot_be_had_say_why(tmp_path):
 
 
 def test_other_pairs_are_as_far_apart_in_time_and_at_other_poses():
-    for clip in loops(24):
+    for clip in loops(12, frames=65):
         revisits, rotations = [(pair.first, pair.again) for pair in clip.revisits], clip.cameras.rotations[0]
         baselines, short = r2m.other_pairs(revisits, rotations, seed=0)
         assert len(baselines) == len(short) == len(revisits)

@@ -10,6 +10,7 @@ from benchmarks.datasets.base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions
 from benchmarks.datasets.loops import Loops, LoopsConfig
 from benchmarks.datasets.worlds.clips import RoomWorld
 from memops import MemopsError
+from memops.config import structure
 
 SLOW = {"frames": 481, "fps": 16, "speed": 30}
 ODD = {"frames": 200, "fps": 23.976, "speed": 77, "radius": 1.2}
@@ -17,7 +18,7 @@ ODD = {"frames": 200, "fps": 23.976, "speed": 77, "radius": 1.2}
 
 def clips(count=6, split=MEMORY_TEST, seed=0, fov=90.0, **settings):
     options = ClipOptions(world=WorldConfig(seed=seed, test_clips=count, train_clips=2), fov=fov)
-    return Loops(LoopsConfig(**settings)).clips(split, options)
+    return Loops(structure(settings, LoopsConfig, "data")).clips(split, options)
 
 
 def headings(clip):

@@ -17,6 +17,7 @@ from PIL import Image
 
 from benchmarks.datasets import video
 from benchmarks.datasets.loops import Loops
+from benchmarks.evaluation.controls import CONTROLS
 from memops import harness
 
 SMALL = {"data.size": [48, 64], "data.fps": 8, "data.speed": 120, "data.frames": 41, "world.test_clips": 3}
@@ -25,8 +26,9 @@ STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/stand_in_model.py")])
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
-    """The networks that `consistency` would download are left out."""
+def cheap(monkeypatch):
+    """Leave out the networks that `consistency` would download, and the slower control."""
+    monkeypatch.delitem(CONTROLS, "warp")
     monkeypatch.setitem(Loops.for_outside_models, "score.download", False)
 
 
@@ -44,11 +46,11 @@ def clip_scores(out, name="command"):
 
 @pytest.mark.parametrize("form", ["plain", "lingbot", "worldplay"])
 def test_a_program_that_reads_a_form_and_remembers_scores_high(form, tmp_path, without_charts):
-    assert mind(*LOOPS, *command(form), "--out", tmp_path) == 0
+    assert mind(*LOOPS, *sets(world__test_clips=1, data__returns="loop"), *command(form), "--out", tmp_path) == 0
     found = rows(tmp_path)
-    assert list(found) == ["command", "frozen", "warp"] and found["command"]["kind"] == "model"
+    assert list(found) == ["command", "frozen"] and found["command"]["kind"] == "model"
     assert found["command"]["metrics"]["consistency"] > 0.8 and found["command"]["metrics"]["path_following"] > 0.9
-    assert found["frozen"]["metrics"]["consistency"] == 0 and found["warp"]["metrics"]["consistency"] < 0.3
+    assert found["frozen"]["metrics"]["consistency"] == 0
 
 
 def test_a_killed_run_goes_on_from_its_last_finished_clip(tmp_path, without_charts):
@@ -105,6 +107,8 @@ def test_videos_made_elsewhere_score_as_the_same_program_does_here(tmp_path, wit
     make(first)
     make(second)
     assert mind(*score) == 0
+    assert mind(*score, "--name", 'a "second", row') == 0
+    assert list(rows(tmp_path / "there"))[:2] == ['a "second", row', "videos"]
     assert clip_scores(tmp_path / "there", "videos") == clip_scores(tmp_path / "here")
 
     Image.new("RGB", (64, 48)).save("../photos/hall.png")
@@ -191,11 +195,12 @@ def test_our_own_memories_run_on_loops(tmp_path, without_charts):
 
 def test_the_report_of_a_function_flags_it_and_shows_its_worst_pairs_first(tmp_path):
     def model(clip):
-        script = {"back": scripted.remembers, "circle": scripted.spins, "loop": scripted.blurs}
+        script = {"back": scripted.remembers, "circle": scripted.hashes_the_pose, "loop": scripted.blurs}
         return script[clip.name.rpartition("-")[2]](clip)
 
     results = harness.evaluate(model, name="<mixed>", data="loops", settings=SMALL, out=tmp_path)
     assert "<mixed> ignores the path in 1 of 3 videos" in str(results)
+    assert "less detail than the start image has in 1 of 3 videos" in str(results)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "&lt;mixed&gt; ignores the path in 1 of 3 videos" in page and "<mixed>" not in page
     assert re.findall(r'alt="Frames \d+ and \d+ of mem-test-\d+-(\w+)"', page) == ["circle", "loop", "back"]

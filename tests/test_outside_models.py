@@ -186,7 +186,7 @@ def their_functions(path, names, **imported):
 
 def walked_loop(form, folder):
     """The shot of a loop walked at 30° a second, its path's file, and whether it turns right."""
-    config = LoopsConfig(returns="loop", frames=257, fps=16, speed=30, size=(36, 64))
+    config = LoopsConfig(returns=("loop",), frames=257, fps=16, speed=30, size=(36, 64))
     (clip,) = Loops(config).clips(MEMORY_TEST, ClipOptions(world=WorldConfig(test_clips=1)))
     inputs = Inputs(FormConfig(form=form))
     shot = Fit(inputs, clip, 256).shot(0, folder)

@@ -7,12 +7,12 @@ import attrs
 
 from memops import MemopsError
 from memops.config import structure, unstructure
-from memops.storage import check_format, read_json, write_json
+from memops.storage import DRAFTS, check_format, read_json, remove_abandoned, write_json
 
 from ..datasets import layout
 from ..datasets.base import MEMORY_TEST
 from ..datasets.folder import Folder
-from ..evaluation.models.elsewhere import ElsewhereConfig, MadeElsewhere
+from ..evaluation.models.elsewhere import MadeElsewhere, checked_digest
 from ..evaluation.models.fitting import Fit, why_not
 from ..evaluation.models.forms import FormConfig, Inputs
 from ..experiment import runner
@@ -77,7 +77,7 @@ def _anywhere(value: Any) -> Any:
 
 
 def export_inputs(request: Request, form: str, out: Path) -> Manifest:
-    """Write a folder for each clip of the memory test, with its image, caption and path. `form` is NAME[:KEY=VALUE…]."""
+    """Write the image, caption and path of each clip of the memory test. `form` is NAME[:KEY=VALUE…]."""
     name, settings = name_and_settings(form)
     config = structure(settings | {"form": name}, FormConfig, "--form")
     found = resolved(request, for_outside_models=True)
@@ -90,6 +90,7 @@ def export_inputs(request: Request, form: str, out: Path) -> Manifest:
             f"{out}: already holds an export or other files, which videos may rest on. Use another --out."
         )
 
+    remove_abandoned(out.rglob(DRAFTS))
     exported = []
     for clip in track(clips, "exporting"):
         shot = Fit(inputs, clip, spec.score.frames(len(clip) - clip.mark)).shot(0, out / clip.name)
@@ -123,11 +124,10 @@ def score_videos(request: Request, videos: Path, name: str) -> Results:
     """Score the videos that were made from the export in `request.data`, as a model's row of `request.out`."""
     folder = Path(request.data)
     manifest = Manifest.load(folder)
-    form = attrs.asdict(manifest.form)
-    model = MadeElsewhere(ElsewhereConfig(**form, videos=str(videos.absolute()), label=name))
-    model.check({clip.name: clip.frames for clip in manifest.clips})
+    digest = checked_digest(videos, {clip.name: clip.frames for clip in manifest.clips})
+    model = (MadeElsewhere, attrs.asdict(manifest.form) | {"videos": str(videos), "digest": digest, "label": name})
     exported = {"data": manifest.data, "preset": manifest.preset, "perspective": manifest.perspective}
-    plan = make_plan(attrs.evolve(request, **exported, settings=manifest.settings, model=model))
+    plan = make_plan(attrs.evolve(request, **exported, settings=manifest.settings, model=[model]))
     digests = {clip.name: clip.digest for clip in plan.splits.tests[MEMORY_TEST]}
     if digests != {clip.name: clip.digest for clip in manifest.clips}:
         raise MemopsError(

@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 
 from memops import MemopsError
-from memops.storage import write_text
+from memops.storage import DRAFTS, remove_abandoned, write_text
 
 from ..datasets import layout
 from ..datasets.records import write_clip
@@ -24,6 +24,7 @@ def export(request: Request, out: Path) -> str:
     notice = out / "NOT-MIND.txt"
     if any(out.glob("*_data")) and not notice.exists():
         raise MemopsError(f"{out}: already holds other clips. Use another --out.")
+    remove_abandoned(out.rglob(DRAFTS))
     write_text(notice, _NOTICE)
     for perspective in [request.perspective] if request.perspective else found.dataset.perspectives:
         spec = attrs.evolve(found.spec, perspective=perspective)

@@ -2,13 +2,13 @@
 
 import math
 from fractions import Fraction
+from typing import Literal
 
 import attrs
 import numpy as np
 
 from memops import MemopsError, seeds
 from memops.config import between
-from memops.errors import suggest
 
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip, HeldFrames
@@ -27,8 +27,8 @@ class LoopsConfig:
 
     images: str = "room"
     """Where start images come from: a built-in world, or a folder of photographs, with any captions in NAME.txt."""
-    returns: str = ",".join(paths.RETURNS)
-    """The ways of coming back, which the clips take in turn: `back`, `circle` and `loop`."""
+    returns: tuple[Literal["back", "circle", "loop"], ...] = ("back", "circle", "loop")
+    """The ways of coming back, which the clips take in turn."""
     frames: int = between(129, 2, 20_000)
     """The length of every clip, with its start image."""
     fps: float = between(8.0, 1, 240)
@@ -41,18 +41,13 @@ class LoopsConfig:
     """The (height, width) of the start images. By default, `model.size`."""
 
     def __attrs_post_init__(self) -> None:
-        for kind in self.kinds:
-            if kind not in paths.RETURNS:
-                raise MemopsError(f"returns: '{kind}' is not a way of coming back. {suggest(kind, paths.RETURNS)}")
+        if not self.returns:
+            raise MemopsError(f"returns needs at least one of {', '.join(paths.RETURNS)}")
         if self.speed / self.fps > _MOST_DEGREES_A_FRAME:
             raise MemopsError(
                 f"a speed of {self.speed:g}° a second at {self.fps:g} frames a second is more than "
                 f"{_MOST_DEGREES_A_FRAME:g}° a frame. Lower data.speed, or raise data.fps."
             )
-
-    @property
-    def kinds(self) -> list[str]:
-        return list(dict.fromkeys(kind.strip().lower() for kind in self.returns.split(",")))
 
 
 class Loops(Dataset):
@@ -75,7 +70,7 @@ class Loops(Dataset):
         options = attrs.evolve(options, world=world, size=self.config.size or options.size)
         images = starts.read(self.config.images, split, options)
         # Moving on by one image after each full round keeps an image from always meeting the same kind of return.
-        round_length = math.lcm(len(images), len(self.config.kinds))
+        round_length = math.lcm(len(images), len(self.config.returns))
         return [
             self._clip(images[(number + number // round_length) % len(images)], split, number, world.seed)
             for number in range(world.test_clips)
@@ -94,7 +89,7 @@ class Loops(Dataset):
 
     def _clip(self, start: starts.Start, split: str, number: int, seed: int) -> Clip:
         config = self.config
-        turn, kind = number // len(config.kinds), config.kinds[number % len(config.kinds)]
+        turn, kind = number // len(config.returns), config.returns[number % len(config.returns)]
         compass = self._compass(start, kind)
         # Steps of the golden ratio spread any number of clips evenly from the shortest absence to the longest.
         offset = np.random.default_rng(seeds.derive("loops", seed, split, kind)).random()

@@ -99,7 +99,7 @@ class Dino:
     def of_whole_images(self, a: Tensor, b: Tensor) -> Tensor:
         """Give 1 minus the cosine of the images' own tokens, which a small shift of the camera barely changes."""
         check_pair(a, b)
-        return 1 - (self._tokens(a)[:, 0] * self._tokens(b)[:, 0]).sum(1)
+        return (self._tokens(a) - self._tokens(b))[:, 0].square().sum(1) / 2  # the same, and never below 0
 
 
 class LpipsMetric(Metric):

@@ -54,7 +54,7 @@ class SanaWm(VideoModel):
         pipeline_class = hub.library_class("diffusers", "SanaWMPipeline", since="0.43")
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         folder = hub.locate(self.config.weights, files=_FILES)
-        self.pipeline = pipeline_class.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True)
+        self.pipeline = pipeline_class.from_pretrained(folder, dtype=dtype, use_safetensors=True)
         self.pipeline.set_progress_bar_config(disable=True)
         if self.config.offload and device.type != "cpu":
             self.pipeline.enable_model_cpu_offload(device=device)

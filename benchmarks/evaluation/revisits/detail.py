@@ -1,7 +1,9 @@
 """The detail in a video's frames, and how alike two frames are in it when the camera is a little off."""
 
+import functools
 import math
 from collections.abc import Iterable
+from itertools import product
 
 import attrs
 import torch
@@ -15,6 +17,8 @@ from memops.interfaces import Size
 
 from ...datasets import video
 
+Turn = tuple[float, float, float]
+"""A rotation vector in degrees: about the camera's x (pitch), y (yaw) and z (roll)."""
 _WIDTH = 64
 """Frames are compared at this width, so that a model's own resolution does not count."""
 _FINE, _COARSE = 0.7, 2.0
@@ -50,16 +54,21 @@ def _cover(detail: Tensor) -> Tensor:
     return (tiles / _RICH_TILE).clamp_max(1).mean((1, 2))
 
 
-def turned(images: Tensor, lens: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-    """Redraw images [C, h, w] as if their camera had turned by each of `turns` [K, 3], rotation vectors in degrees.
+@functools.lru_cache(maxsize=4)  # a run's clips mostly share one lens
+def _grids(size: Size, lens: tuple[float, ...], turns: tuple[Turn, ...]) -> tuple[Tensor, Tensor]:
+    focal, centre = torch.tensor(lens, device="cpu").chunk(2)
+    rotations = torch.from_numpy(Rotation.from_rotvec(turns, degrees=True).as_matrix()).float()
+    rays = F.pad((cell_centres(*size).float() - centre) / focal, (0, 1), value=1.0) @ rotations.mT
+    grid = 2 * (rays[..., :2] / rays[..., 2:].clamp_min(1e-3) * focal + centre) - 1
+    return grid, (grid.abs().amax(-1) < 1).float()
+
+
+def turned(images: Tensor, lens: Tensor, turns: Iterable[Turn]) -> tuple[Tensor, Tensor]:
+    """Redraw images [C, h, w] as if their camera had made each of K `turns`.
 
     Returns the new images [K, C, h · w], which are 0 outside the old view, and masks [K, h · w] of what is inside.
     """
-    focal, centre = lens.float().chunk(2)
-    rotations = torch.from_numpy(Rotation.from_rotvec(turns.numpy(), degrees=True).as_matrix()).float()
-    rays = F.pad((cell_centres(*images.shape[1:]).float() - centre) / focal, (0, 1), value=1.0) @ rotations.mT
-    grid = 2 * (rays[..., :2] / rays[..., 2:].clamp_min(1e-3) * focal + centre) - 1
-    inside = (grid.abs().amax(-1) < 1).float()
+    grid, inside = _grids((images.shape[1], images.shape[2]), tuple(lens.tolist()), tuple(turns))
     found = F.grid_sample(images[None], grid[None], padding_mode="border", align_corners=False)[0]
     return found.transpose(0, 1) * inside[:, None], inside
 
@@ -89,9 +98,8 @@ class Detail:
 
         The likeness of a and b is 2 a·b / (a·a + b·b): 1 if they are equal, and near 0 if they are unrelated.
         """
-        angles = torch.linspace(-tolerance, tolerance, 2 * math.ceil(tolerance / _DEGREES_APART) + 1)
-        rolls = torch.tensor(_ROLLS) * tolerance
-        turns = torch.cartesian_prod(angles, angles, rolls)
+        angles = torch.linspace(-tolerance, tolerance, 2 * math.ceil(tolerance / _DEGREES_APART) + 1).tolist()
+        turns = product(angles, angles, [share * tolerance for share in _ROLLS])
         views, inside = turned(self.frames[frame], self.lens, turns)
         others = self.frames.flatten(2)
         shared = views.flatten(1) @ others.flatten(1).T

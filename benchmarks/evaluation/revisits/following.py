@@ -32,7 +32,7 @@ def _turns(rotations: Tensor) -> list[tuple[int, int, float]]:
 
 def _yaws_between(before: Tensor, after: Tensor, lens: Tensor) -> Tensor:
     """Find the turn to the right [N], in degrees, that best takes each of the frames [N, 3, h, w] to its partner."""
-    views, inside = turned(before.flatten(0, 1), lens, F.pad(_YAWS[:, None], (1, 1)))
+    views, inside = turned(before.flatten(0, 1), lens, [(0, yaw, 0) for yaw in _YAWS.tolist()])
     views, after = views.unflatten(1, (-1, 3)), after.flatten(2)
     shared = (views * after).sum((2, 3))
     total = views.square().sum((2, 3)) + inside @ after.square().sum(1).T

@@ -13,6 +13,7 @@ from ...evaluation.scores import PairScores
 from ..charts import _svg, styles
 from ..grouping import Groups
 from . import findings
+from .findings import BLURRED
 
 _MOST_POINTS = 12
 _MOST_PICTURES = 24
@@ -54,7 +55,13 @@ def part(groups: Groups, image: Callable[[str], str], preview: Callable[[str | N
         pictured = [(pair, clip) for clip in findings.clips(rows) for pair in clip.pairs or () if pair.picture]
         worst = sorted(pictured, key=lambda one: (one[0].consistency, one[0].away))[:_MOST_PICTURES]
         galleries[name] = [
-            {"pair": pair, "clip": clip, "kind": kinds[pair.kind], "source": source}
+            {
+                "pair": pair,
+                "clip": clip,
+                "kind": kinds[pair.kind],
+                "source": source,
+                "blurred": pair.sharpness < BLURRED,
+            }
             for pair, clip in worst
             if (source := preview(pair.picture))
         ]

@@ -11,7 +11,12 @@ from ..grouping import Groups
 from ..results import Row
 from ..stats import Interval
 
-_SPAN_NOTE = "The first columns are the consistency after each kind of return."
+BLURRED = 0.5
+"""A lower sharpness is pointed out."""
+_COLUMNS_NOTE = (
+    "The first columns are the consistency after each kind of return. Likeness is that of a return and its first "
+    "visit, before chance, blur and the path are allowed for. Sharpness is 1 for frames as detailed as the start image."
+)
 _R2M_NOTE = (
     "MemoryGain and NMR follow R2M-Bench's formulas, on these paths and not its own: the gain is how much nearer "
     "revisits are than other frames as far apart in time, and an NMR of 1 is as near as frames a moment apart."
@@ -40,14 +45,21 @@ def models(groups: Groups) -> Groups:
 
 
 def flags(groups: Groups) -> list[str]:
-    """Say which rows ignore the path."""
-    counts = {name: sum(bool(clip.ignores_path) for clip in clips(rows)) for name, rows in models(groups).items()}
-    return [
-        f"{name} ignores the path in {count} of {len(clips(groups[name]))} videos: it makes less than half of the "
-        "turns that it is asked for, which lowers its consistency there."
-        for name, count in counts.items()
-        if count
-    ]
+    """Say which rows lose consistency for something other than forgetting."""
+    sentences = []
+    for name, rows in models(groups).items():
+        videos = clips(rows)
+        if astray := sum(bool(clip.ignores_path) for clip in videos):
+            sentences.append(
+                f"{name} ignores the path in {astray} of {len(videos)} videos: it makes less than half of the turns "
+                "that it is asked for, which lowers its consistency there."
+            )
+        if blurred := sum(fmean(pair.sharpness for pair in clip.pairs or ()) < BLURRED for clip in videos):
+            sentences.append(
+                f"{name} draws the place with far less detail than the start image has in {blurred} of {len(videos)} "
+                "videos, which lowers its consistency there."
+            )
+    return sentences
 
 
 def spans(groups: Groups) -> list[str]:
@@ -83,7 +95,9 @@ def table(title: str, groups: Groups) -> Table | None:
     lines = []
     for name, rows in groups.items():
         cells = {f"{words} ↑": _mean([p.consistency for p in pairs(rows, kind)], 2) for kind, words in titles.items()}
+        cells["Likeness"] = _mean([pair.likeness for pair in pairs(rows)], 2)
+        cells["Sharpness"] = _mean([pair.sharpness for pair in pairs(rows)], 2)
         cells |= {heading: _mean([row.metrics.get(key) for row in rows], 3) for heading, key in figures.items()}
         lines.append(Line(name, cells, rows[0].is_control))
-    notes = [*flags(groups), *spans(groups), _SPAN_NOTE, *([_R2M_NOTE] if figures else [])]
+    notes = [*flags(groups), *spans(groups), _COLUMNS_NOTE, *([_R2M_NOTE] if figures else [])]
     return Table(f"Revisits: {title}", lines, notes)
