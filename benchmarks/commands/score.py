@@ -28,6 +28,7 @@ from ..report.results import Absence, Results, Row
 from ..support.faults import Faults
 from ..support.progress import track
 from ..training.processes import Cluster
+from .alignment import Alignment
 from .prediction_files import Prediction, find
 
 _FIXED_FOR_A_FOLDER = (
@@ -76,7 +77,7 @@ def _with_earlier_rows(results: Results, out: Path, accept_changes: bool) -> Res
     return attrs.evolve(merged, runs=None, stale=None)
 
 
-def score(request: Request, predicted: Path, name: str | None = None) -> Results:
+def score(request: Request, predicted: Path, name: str | None = None, alignment: Alignment | None = None) -> Results:
     """Score the predictions in a folder against `request.data`, as one more row of `request.out`."""
     assert request.out is not None
     found = resolved(request, default_preset="paper")
@@ -86,7 +87,7 @@ def score(request: Request, predicted: Path, name: str | None = None) -> Results
     sides, faults = [], Faults()
     for perspective in [request.perspective] if request.perspective else layout.sides(predicted):
         with faults.caught():
-            sides.append(find(root, layout.side(predicted, perspective), perspective, spec))
+            sides.append(find(root, layout.side(predicted, perspective), perspective, spec, alignment))
     faults.check()
 
     cluster = Cluster(spec.run.device)
