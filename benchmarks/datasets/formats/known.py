@@ -39,7 +39,7 @@ class Format:
     video_clock: bool = False
     """Whether its times count from the start of the whole video."""
     keys: frozenset[str] = attrs.field(default=frozenset(), converter=frozenset)
-    """What the first record of a JSON file has, if and only if it is in this format."""
+    """The keys that show a JSON file to be in this format: those of its first record, and the one above the records."""
     remark: str | None = None
 
 
@@ -56,7 +56,7 @@ FORMATS = {
     ),
     "tartanair": Format(read=read_untimed, axes="ned", unit=1.0, fov=90.0),
     "spatialvid": Format(read=read_spatialvid, axes="opencv", world_to_camera=True, unit=1.0),
-    "nerfstudio": _from_images(read=read_json, axes="opengl", keys={"camera_to_world", "fov"}),
+    "nerfstudio": _from_images(read=read_json, axes="opengl", keys={"camera_path", "camera_to_world"}),
     "worldplay": Format(
         read=read_worldplay,
         axes="opencv",
@@ -67,7 +67,7 @@ FORMATS = {
         remark="HY-WorldPlay makes 4 frames of each pose. For its pace, add --frames-per-pose 4.",
     ),
     "recammaster": _from_unreal(read=read_json, keys={"cam01"}),
-    "context-as-memory": _from_unreal(read=read_context_as_memory, keys={"position", "rotation", "scale"}),
+    "context-as-memory": _from_unreal(read=read_context_as_memory, keys={"cinecameraactor", "rotation"}),
     "mind": _from_unreal(read=read_mind, keys={"actor_pos"}),
 }
 _USUAL_FILES = ("transforms.json", "poses.npy", "poses_bounds.npy", "action.json")
@@ -86,7 +86,7 @@ def identified(path: Path, stated: str | None, camera: str | None) -> str | None
     if is_document(path):
         document = read_document(path, camera)
         for name, rules in FORMATS.items():
-            if rules.keys and rules.keys <= set(document.first):
+            if rules.keys and rules.keys <= {document.holder, *document.first}:
                 return name
         return stated or ("transforms" if "transform_matrix" in document.first else "matrices")
     if path.suffix.lower() == ".npy" and (rows := arrays.read_arrays(path).get("")) is not None:
