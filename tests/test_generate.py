@@ -184,7 +184,9 @@ def test_flags_that_do_not_go_together_are_named(words, said, tmp_path, capsys):
 def test_a_model_is_driven_as_its_training_clips_moved(has_keys, frame, tmp_path):
     codes = steering.parse_keys("wait,w*3,wait*5,left*2,w")
     c2w = steering.drive(np.eye(4), codes, steering.Pace(step=0.25, turn=9.6, tilt=1), np.array([0, 1.0, 0]))
-    clip = Clip.from_frames("a", frame.expand(12, -1, -1, -1), Cameras.from_c2w(c2w), 8, actions=codes * has_keys, fps=35)
+    clip = Clip.from_frames(
+        "a", frame.expand(12, -1, -1, -1), Cameras.from_c2w(c2w), 8, actions=codes * has_keys, fps=35
+    )
     for split in ("train", "test/mem_test"):
         records.write_clip(tmp_path / "data/1st_data" / split / "a", clip)
     small = {"monitor.clips": 0, "train.batch": 1, "codec.name": "thumbnail"}
@@ -204,3 +206,11 @@ def test_one_video_has_one_writer_who_clears_what_a_killed_one_left(model, frame
     (tmp_path / ".draft-0123").touch()
     harness.generate(model, **asked)
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_longer_step_from_an_image_is_not_scaled_away(model, frame, tmp_path):
+    assert model.config.pace is not None
+    usual, faster = (
+        harness.generate(model, image=frame, keys="w*2", step=step, out=tmp_path).frames() for step in (0.2, 0.6)
+    )
+    assert (usual.float() - faster).abs().mean() > 0.5

@@ -14,6 +14,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from memops import Cameras, MemopsError
+from memops.scale import usual_step
 
 from ..datasets import records, steering, video
 from ..datasets.clip import Clip, HeldFrames
@@ -109,7 +110,8 @@ class Journey:
     @property
     def pose_options(self) -> PoseOptions:
         fields = {name: getattr(self, name) for name in attrs.fields_dict(PoseOptions)}
-        return PoseOptions(**fields | {"camera_to_body": _file(self.camera_to_body)})
+        fields["camera_to_body"] = _file(self.camera_to_body)
+        return PoseOptions(**fields)
 
     @property
     def lens_options(self) -> LensOptions:
@@ -152,9 +154,13 @@ def _start(journey: Journey, spec: Spec, habits: Habits) -> Clip:
     return Clip("image", footage, camera, torch.zeros(1, 4, dtype=torch.long, device="cpu"), mark=1)
 
 
+def _usual_pace(spec: Spec, habits: Habits) -> Pace:
+    return habits.pace(_WALKING_PACE if spec.model.base else _ROOM_PACE)
+
+
 def _pace(journey: Journey, spec: Spec, start: Clip, habits: Habits) -> Pace:
     """Take the pace from the flags, the context, the model's training clips, or its preset, in that order."""
-    usual = habits.pace(_WALKING_PACE if spec.model.base else _ROOM_PACE)
+    usual = _usual_pace(spec, habits)
     if spec.perspective == "1st":
         usual = attrs.evolve(usual, orbit=0.0)
     pace = steering.pace_of(start.cameras.c2w[0, : start.mark].numpy(), start.actions[: start.mark].numpy(), usual)
@@ -246,6 +252,17 @@ def as_clip(journey: Journey, spec: Spec, habits: Habits | None = None) -> Clip:
     elif clip.mark >= len(clip):
         raise MemopsError(f"clip '{clip.name}' has no cameras after its mark. Add --keys or --path.")
     return attrs.evolve(clip, caption=journey.caption) if journey.caption else clip
+
+
+def unit_of(clip: Clip, journey: Journey, spec: Spec, habits: Habits) -> float | None:
+    """Find a metre's length for a model that scales poses to its pace, or None if it should measure that itself.
+
+    After a context that stands still it would measure the path, and so undo any `--step`.
+    """
+    has_stated_pace = journey.keys is not None or journey.step is not None
+    if not has_stated_pace or spec.model.pace is None or usual_step(clip.cameras.positions[0, : clip.mark].numpy()):
+        return None
+    return _usual_pace(spec, habits).step / spec.model.pace
 
 
 def _way(amount: float, unit: str, positive: str, negative: str) -> str:

@@ -32,7 +32,7 @@ from ..training.cache import DEFAULT_CAPTION
 from ..training.checkpoint import Checkpoint
 from ..training.depth import estimated_depth
 from ..training.processes import choose_device
-from .camera_path import Journey, as_clip
+from .camera_path import Journey, as_clip, unit_of
 
 _ARROWS = 9
 
@@ -82,7 +82,9 @@ def _draw_path(clip: Clip, count: int, out: Path) -> Path:
     return picture
 
 
-def _write_video(out: Path, clip: Clip, first: int, checkpoint: Checkpoint, spec: Spec, seed: int) -> None:
+def _write_video(
+    out: Path, clip: Clip, *, first: int, checkpoint: Checkpoint, spec: Spec, seed: int, unit: float | None
+) -> None:
     """Write the clip's frames from `first` on: any before its mark as they are, and the rest generated."""
     count = spec.score.frames(len(clip) - clip.mark)
     row = rows.parse(checkpoint.config.memory.name, spec, checkpoint.config.memory)
@@ -94,13 +96,14 @@ def _write_video(out: Path, clip: Clip, first: int, checkpoint: Checkpoint, spec
     texts = model.backbone.to(device).encode_text([clip.caption or DEFAULT_CAPTION])
     latents = _as_cached(torch.stack(list(codec.encode(clip.pixels(codec.size, 0, clip.mark)))))
     depth = _as_cached(_depth(model, clip, spec, len(latents))) if row.needs_depth else None
-    code = [describe("operator", row.memory).key, describe("backbone", spec.model.backbone).key]
-    code.append(describe_code("generate", generation.generate).source)
-    key = fingerprint(clip.digest, unstructure(model.config), weights_digest(checkpoint.folder), code, seed, count)
+    parts = [describe("operator", row.memory), describe("backbone", spec.model.backbone)]
+    code = [part.key for part in (*parts, describe_code("generate", generation.generate))]
+    weights = weights_digest(checkpoint.folder)
+    key = fingerprint(clip.digest, unstructure(model.config), weights, code, seed, count, unit)
     partial = out.with_name(f".{out.stem}-{key}.safetensors")
     total = len(generation.chunks(clip.mark, count, codec.stride, model.config.chunk))
     context = generation.context_frames(clip, latents, codec.stride, depth)
-    order = generation.Order(clip, context, count, _as_cached(texts[0])[None] if texts else None, partial)
+    order = generation.Order(clip, context, count, _as_cached(texts[0])[None] if texts else None, partial, unit=unit)
     with inference(model, device, spec.train.bfloat16, spec.run.compile), bar("generating", total) as progress:
         (made,) = generation.generate(model, [order], seed=seed, save_every=spec.train.save_every, report=progress)
     opening = clip.pixels(codec.size, first, clip.mark) if first < clip.mark else ()
@@ -118,7 +121,8 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     spec, checkpoint, seed = found.spec, found.checkpoint, request.seed[0]
     if checkpoint is None and not journey.dry_run:
         raise MemopsError("generate needs a --checkpoint. To see the path alone, add --dry-run.")
-    clip = as_clip(journey, spec, checkpoint and Habits.of(checkpoint.folder))
+    habits = Habits.of(checkpoint.folder) if checkpoint else Habits()
+    clip = as_clip(journey, spec, habits)
     out = out if out.suffix.lower() == ".mp4" else out / "video.mp4"
     if clip_folder and out.resolve() == (clip_folder / "video.mp4").resolve():
         raise MemopsError(f"{out}: is the clip's own video. Use another --out.")
@@ -134,7 +138,8 @@ def generate(request: Request, journey: Journey, out: Path) -> Generation:
     lock = out.with_name(f".{out.name}.lock")
     with workspace.holding(lock, out):
         remove_abandoned(out.parent.glob(DRAFTS))
-        _write_video(out, clip, first, checkpoint, spec, seed)
+        unit = unit_of(clip, journey, spec, habits)
+        _write_video(out, clip, first=first, checkpoint=checkpoint, spec=spec, seed=seed, unit=unit)
     with suppress(OSError):  # Windows keeps a file that another run has opened
         lock.unlink()
     return planned

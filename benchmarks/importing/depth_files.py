@@ -63,7 +63,7 @@ def _read_array(path: Path) -> np.ndarray:
 def _is_packed(path: Path) -> bool:
     """Tell whether an image's four bytes a pixel are one float32, as in TartanAir V2."""
     with images.opened(path) as image:
-        return image.mode == "RGBA" and _LEAST_TOP_BYTE <= np.median(image.getchannel("A")) <= _MOST_TOP_BYTE
+        return image.mode == "RGBA" and _LEAST_TOP_BYTE <= np.median(np.array(image)[..., 3]) <= _MOST_TOP_BYTE
 
 
 def _read_file(path: Path) -> np.ndarray:

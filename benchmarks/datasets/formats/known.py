@@ -38,7 +38,7 @@ class Format:
     """Whether its tools take an image's pixels as they are stored, whatever its EXIF orientation."""
     video_clock: bool = False
     """Whether its times count from the start of the whole video."""
-    keys: frozenset[str] = attrs.field(default=frozenset(), converter=frozenset)
+    keys: set[str] = attrs.field(factory=set)
     """The keys that show a JSON file to be in this format: those of its first record, and the one above the records."""
     remark: str | None = None
 

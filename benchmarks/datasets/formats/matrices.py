@@ -87,9 +87,10 @@ def _read_archive(path: Path, reading: Reading) -> Poses:
 def _in_document(document: Document, reading: Reading) -> np.ndarray:
     """Take the matrices [T, 3 or 4, 4] from the records, or from one list of them all."""
     values = document.first or document.shared
+    rotation = numbers_in(values.get("rotation"))
     if document.records and reading.camera in values:  # even if it is damaged, which the column then says
         name = reading.camera
-    elif document.records and np.shape(numbers_in(values.get("rotation"))) in ((3, 3), (9,)):  # Gaussian splatting's
+    elif document.records and rotation is not None and rotation.size == 9:  # Gaussian splatting's
         rotations, positions = document.column("rotation", (3, 3), (9,)), document.column("position", (3,))
         return np.array([np.column_stack([turn.reshape(3, 3), place]) for turn, place in zip(rotations, positions)])
     else:
