@@ -13,7 +13,7 @@ from .errors import MemopsError, one_line
 Backend = Literal["auto", "xformers", "sdpa"]
 _ROTARY_BASE = 10000
 _HOPPER = (9, 0)
-"""From this GPU on, torch picks cuDNN's kernel, which is 1.7 times as fast as xformers' FlashAttention 2."""
+"""On an H100, torch's own choice of kernel was 1.7 times as fast as FlashAttention 2, which xformers may force."""
 
 
 def _why_not_xformers(device: torch.device, dtype: torch.dtype, head_width: int, backward: bool) -> str | None:
@@ -38,7 +38,7 @@ def _why_not_by_default(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float32:
         return "xformers gains nothing in float32"
     if torch.cuda.get_device_capability(device) >= _HOPPER:
-        return "it is the faster on this GPU"
+        return "the default on an H100 or newer"
     return None
 
 
