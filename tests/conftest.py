@@ -5,6 +5,7 @@ import torch
 from helpers import SHORT, mind
 from threadpoolctl import threadpool_limits
 
+from benchmarks.report.charts import drawing
 from benchmarks.training import heap
 from memops.learner import Learner
 from memops.registry import registry
@@ -25,13 +26,19 @@ def own_cache(tmp_path_factory):
 @pytest.fixture
 def without_charts(monkeypatch):
     """For tests that never look at a report's page. Drawing its charts is a third of a short run."""
-    monkeypatch.setattr("benchmarks.report.charts._svg", lambda *_, **__: "<svg/>")
+    monkeypatch.setattr(drawing.Chart, "files", lambda _: {"svg": b"<svg/>"})
 
 
 @pytest.fixture(autouse=True)
 def fresh_registry():
     yield
     registry.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def no_pdfs(monkeypatch):
+    """A PDF doubles a chart's time. The tests of figures override this."""
+    monkeypatch.delitem(drawing.FORMATS, "pdf")
 
 
 @pytest.fixture(scope="session")

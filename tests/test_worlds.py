@@ -25,6 +25,8 @@ from benchmarks.datasets.worlds.scale import Scale
 from benchmarks.datasets.worlds.suite import Suite
 from benchmarks.datasets.worlds.walls import Walls
 from benchmarks.evaluation.controls import CONTROLS
+from benchmarks.planning.plan import make_plan
+from benchmarks.planning.request import Request
 from benchmarks.provenance.fingerprints import fingerprint
 from memops import MemopsError
 from memops.geometry import cell_centres, project, unproject
@@ -106,6 +108,43 @@ def test_noise_fails_a_predictor_that_trusts_its_poses():
     noisy, exact = clips(Noise), clips(Noise, noise=0.0)
     assert score(noisy, mends_poses=True) > score(noisy) + 3
     assert score(exact, mends_poses=True) == pytest.approx(score(exact), abs=0.05)
+
+
+def test_noise_scores_the_pixels_at_which_a_small_shift_shows():
+    clip = clips(Noise, 1, size=(48, 64))[0]
+    frames, masks = pixels(clip)[clip.mark :].float(), torch.stack(list(clip.focus()))[:, :, 1:]
+    errors = frames.diff(dim=2).square().sum(-1)
+    assert masks.float().mean() < 0.6 and errors[masks].sum() > 0.9 * errors.sum()
+
+
+def test_walls_scores_the_surface_that_most_frames_faced_and_did_not_see():
+    clip = clips(Walls, 1)[0]
+    depth = depths(clip)
+    points, context = points_of(clip.cameras, depth), clip.cameras.take(slice(clip.mark))
+    hidden = {True: [], False: []}
+    for frame, mask in list(enumerate(clip.focus(), clip.mark))[::4]:
+        image, faced = (part[0] for part in project(context, points[None, None, frame]))
+        u, v = (image.clamp(0, 0.999) * torch.tensor(SIZE[::-1])).long().unbind(-1)
+        z = ((points[frame] - context.positions[0, :, None]) @ context.rotations[0])[..., 2]
+        blocked = faced & (depth[torch.arange(clip.mark)[:, None], v, u] < 0.85 * z)
+        was_seen = (faced & ~blocked).any(0)
+        for scored, shares in hidden.items():
+            shares.append((blocked.sum(0) / faced.sum(0))[was_seen & (mask.flatten() == scored)])
+    assert (torch.cat(hidden[True]) > 0.45).float().mean() > 0.9
+    assert (torch.cat(hidden[False]) < 0.55).float().mean() > 0.8
+
+
+@pytest.mark.parametrize("data", [*TASKS, "suite"])
+def test_tuning_never_sees_a_test_clip(data):
+    def first_frames(validation):
+        settings = {"world.validation": validation, "world.train_clips": 1, "world.test_clips": 1, "monitor.clips": 1}
+        settings |= {"world.context": 8} | ({"data.gap": 2} if data in ("gap", "suite") else {})
+        splits = make_plan(Request(memory="recent", data=data, settings=settings)).splits
+        tested, watched = splits.tests["mem_test"], splits.monitored
+        return [{next(clip.pixels()).numpy().tobytes() for clip in part} for part in (tested, watched)]
+
+    (tested, watched), (tuned, _) = first_frames(False), first_frames(True)
+    assert tested and tuned and watched and not tested & (tuned | watched)
 
 
 def test_noise_changes_nothing_of_the_room_but_the_poses_that_are_given():
@@ -267,6 +306,11 @@ def test_a_run_on_the_suite_scores_each_task_and_its_pixels(tmp_path):
     found = {row["task"]: row["metrics"] for row in results(tmp_path)["rows"] if row["name"] == "recent"}
     assert list(found) == TASKS
     assert found["noise"]["task_psnr"] != found["noise"]["psnr"]
+    for name in ("nearest", "warp"):
+        own = {row["task"]: row["metrics"]["psnr"] for row in results(tmp_path)["rows"] if row["name"] == name}
+        assert own["scale"] == pytest.approx(own["room"], abs=0.01)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.count("its pixels that are scored") == len(TASKS) and Walls.question in page
 
 
 def test_the_suite_holds_each_worlds_own_clips():

@@ -32,7 +32,7 @@ from ..provenance.fingerprints import fingerprint
 from ..provenance.parts import describe_code
 from ..report import formats
 from ..report.cells import Cell, Line, Table
-from ..report.stats import Bootstrap, Interval
+from ..report.stats import Interval, interval
 from ..support.damaged_files import read_or_discard
 from ..support.progress import bar
 from . import causal_setup
@@ -75,14 +75,17 @@ class Fidelity:
 
     def table(self) -> Table:
         """Tabulate each row's difference beside its bytes and time."""
-        bootstrap = Bootstrap({row: np.array([self.differences(row)]) for row in self.rows})
-        closest = bootstrap.winner([row for row in self.rows if row not in (FULL, OTHER_NOISE)], higher=False)
+        scores = {row: np.array([self.differences(row)]) for row in self.rows}
+        ranked = sorted(scores, key=lambda row: scores[row].mean())
+        rivals = [row for row in ranked if row not in (FULL, OTHER_NOISE)]
+        gaps = [interval(scores[row], minus=scores[rivals[0]]) for row in rivals[1:]]
+        closest = rivals[0] if gaps and all(gap.excludes_zero for gap in gaps) else None
         lines = []
-        for row in sorted(self.rows, key=lambda row: bootstrap.interval(row).mean):
+        for row in ranked:
             made = self.rows[row]
             seconds = statistics.median(each for own in made for each in own.seconds[self.first_block :])
             cells = {
-                "Difference (%) ↓": Cell(bootstrap.interval(row), 1, best=row == closest, is_gap=True),
+                "Difference (%) ↓": Cell(interval(scores[row]), 1, best=row == closest, is_gap=True),
                 "On the device (MB)": Cell(Interval(max(own.device_bytes for own in made) / _MB), 2),
                 "On the host (MB)": Cell(Interval(max(own.host_bytes for own in made) / _MB), 2),
                 "Block (ms)": Cell(Interval(1e3 * seconds), 1),

@@ -12,12 +12,16 @@ def _small_presets(settings: dict[str, Any]) -> Defaults:
     return {"cpu": settings, "cpu-long": settings}
 
 
-WALLS = _small_presets({"world.context": 120, "world.train_clips": 240}) | {"recall": {"data.rooms": 16}}
-GAP = _small_presets({"world.train_clips": 360}) | {
-    "recall": {"world.context": 64, "data.gap": 1024, "world.future": 20, "world.test_clips": 16}
-}
-CHANGE = _small_presets({"world.context": 80, "world.train_clips": 360})
-SUITE: Defaults = {
+WORLD: Defaults = {"*": {"model.pace": 0.2}}
+"""For every built-in world, in which a key moves the walker 20 cm a frame."""
+WALLS = WORLD | _small_presets({"world.context": 120, "world.train_clips": 240}) | {"recall": {"data.rooms": 16}}
+GAP = (
+    WORLD
+    | _small_presets({"world.train_clips": 360})
+    | {"recall": {"world.context": 64, "data.gap": 1024, "world.future": 20, "world.test_clips": 16}}
+)
+CHANGE = WORLD | _small_presets({"world.context": 80, "world.train_clips": 360})
+SUITE: Defaults = WORLD | {
     "cpu": {"world.train_clips": 400, "world.test_clips": 16},
     "cpu-long": {"world.train_clips": 1000, "world.test_clips": 32},
     "recall": {"data.rooms": 16, "data.gap": 1024, "data.same_context": True, "world.future": 20},

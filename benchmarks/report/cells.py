@@ -22,13 +22,16 @@ class Cell:
     def text(self) -> str:
         if self.value is None:
             return "–"
-        return f"{self.value.mean:.{self.digits}f}{'*' if self.partial else ''}"
+        return self._rounded(self.value.mean) + "*" * self.partial
 
     @property
     def span(self) -> str:
-        if self.value is None or self.value.low is None:
+        if self.value is None or self.value.low is None or self.value.high is None:
             return ""
-        return f"[{self.value.low:.{self.digits}f}, {self.value.high:.{self.digits}f}]"
+        return f"[{self._rounded(self.value.low)}, {self._rounded(self.value.high)}]"
+
+    def _rounded(self, number: float) -> str:
+        return f"{round(number, self.digits) + 0.0:.{self.digits}f}"  # adding zero drops the sign of -0.0
 
 
 @attrs.frozen

@@ -1,11 +1,15 @@
 """Tables for a terminal, Markdown, CSV and LaTeX. In each, a user's text stays text."""
 
 import csv
+import functools
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import attrs
+import jinja2
 from rich import box
 from rich.console import Console
 from rich.table import Table as Grid
@@ -24,16 +28,39 @@ _LATEX = {
         "↑": r"$\uparrow$",
         "↓": r"$\downarrow$",
         "−": "$-$",
-        "–": "--",
+        "–": r"\textendash{}",
         "×": r"$\times$",
         "†": r"$\dagger$",
         "→": r"$\to$",
+        "≈": r"$\approx$",
     },
 }
+_LATEX_KNOWS = "ßøØæÆœŒłŁ°·±µ§‘’“”—…"
+_LATEX_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u0327"
+_LATIN_1_ENDS = "\u00ff"
+_LATEX_GREEK = "αβγδεζηθικλμνξπρστυφχψω"
+_LATEX_OPENING = r"""% Compile this file as it is, or \input it after \usepackage{booktabs,graphicx}.
+\expandafter\ifx\csname @nodocument\endcsname\relax
+  \def\memopsnext{}\def\memopsend{}
+\else
+  \documentclass{article}\usepackage{booktabs,graphicx}
+  \setlength{\textwidth}{6.9in}\setlength{\oddsidemargin}{-0.2in}
+  \def\memopsnext{\clearpage}\def\memopsend{\end{document}}
+  \begin{document}
+\fi
+"""
 
 
-def _line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+def one_line(text: str) -> str:
+    """Replace control characters with a space, and what is no character with a question mark."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text).encode(errors="replace").decode()
+
+
+@functools.cache
+def template(name: str) -> jinja2.Template:
+    """Load one of the report's templates, which escape all that they are given."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(name)
 
 
 def _draw(tables: Sequence[Table], console: Console) -> None:
@@ -42,14 +69,14 @@ def _draw(tables: Sequence[Table], console: Console) -> None:
         grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         grid.add_column("", overflow="fold")
         gaps = {column for line in table.lines for column, cell in line.cells.items() if cell.is_gap}
-        columns = [column for column in table.columns if wide or column not in gaps]
+        columns = [column for column in table.columns if wide or column not in gaps] or table.columns
         for column in columns:
             grid.add_column(Text(column), justify="right", overflow="fold", max_width=None if wide else 10)
         for line in table.lines:
             cells = [line.cells.get(column, Cell()) for column in columns]
-            grid.add_row(Text(_line(line.name)), *map(_terminal_cell, cells), style="dim" if line.control else "")
-        notes = [Text(_line(note), "dim") for note in table.notes]
-        console.print(Text(f"\n{_line(table.title)}", "bold"), grid, *notes, sep="\n")
+            grid.add_row(Text(one_line(line.name)), *map(_terminal_cell, cells), style="dim" if line.control else "")
+        notes = [Text(one_line(note), "dim") for note in table.notes]
+        console.print(Text(f"\n{one_line(table.title)}", "bold"), grid, *notes, sep="\n")
 
 
 def _terminal_cell(cell: Cell) -> Text:
@@ -72,7 +99,7 @@ def text(tables: Sequence[Table]) -> str:
 
 def markdown(tables: Sequence[Table]) -> str:
     def plain(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]|~$#!]", r"\\\g<0>", _line(text)).replace("&", "&amp;").replace("<", "&lt;")
+        return re.sub(r"[\\`*_\[\]|~$#!]", r"\\\g<0>", one_line(text)).replace("&", "&amp;").replace("<", "&lt;")
 
     def number(cell: Cell) -> str:
         mean = f"**{plain(cell.text)}**" if cell.best else plain(cell.text)
@@ -87,22 +114,43 @@ def markdown(tables: Sequence[Table]) -> str:
     return "\n".join(lines)
 
 
+def _latex_character(character: str) -> str:
+    """Write a character so that pdfLaTeX can set it with no further package, or else write its code point."""
+    if character in _LATEX:
+        return _LATEX[character]
+    if character in _LATEX_GREEK:
+        letter = unicodedata.name(character).split()[-1].lower().replace("lamda", "lambda")
+        return f"$\\{letter}$"
+    is_accented = character <= _LATIN_1_ENDS and unicodedata.normalize("NFD", character)[-1] in _LATEX_ACCENTS
+    if character.isascii() or character in _LATEX_KNOWS or is_accented:
+        return character
+    return f"{{[}}U+{ord(character):04X}{{]}}"
+
+
 def latex(tables: Sequence[Table]) -> str:
     def plain(text: str) -> str:
-        return _line(text).translate(str.maketrans(_LATEX))
+        escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", one_line(text))))
+        return re.sub(r"(?<=[-!?])(?=[-`])", "{}", escaped)  # or -- would become a dash
 
     def number(cell: Cell) -> str:
-        text = rf"\textbf{{{plain(cell.text)}}}" if cell.best else plain(cell.text)
-        return text + (rf" {{\scriptsize {cell.span}}}" if cell.span else "")
+        text = plain(cell.text).replace("-", "$-$") if cell.value else "--"
+        span = rf" {{\scriptsize {cell.span.replace('-', '$-$')}}}" if cell.span else ""
+        return (rf"\textbf{{{text}}}" if cell.best else text) + span
 
-    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    lines = [_LATEX_OPENING]
     for table in tables:
-        lines += [r"\begin{table*}\centering", rf"\caption{{{plain(' '.join([table.title + '.', *table.notes]))}}}"]
-        lines += [rf"\resizebox{{\linewidth}}{{!}}{{\begin{{tabular}}{{l{'r' * len(table.columns)}}}\toprule"]
+        lines += [r"\begin{table*}\centering", rf"\caption{{{plain(table.title)}.}}\smallskip"]
+        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}\toprule"]
         lines += [" & ".join(["", *map(plain, table.columns)]) + r" \\ \midrule"]
-        lines += [" & ".join([plain(line.name), *map(number, table.cells(line))]) + r" \\" for line in table.lines]
-        lines += [r"\bottomrule\end{tabular}}", r"\end{table*}", ""]
-    return "\n".join(lines)
+        for place, line in enumerate(table.lines):
+            if place and line.control and not table.lines[place - 1].control:
+                lines.append(r"\midrule")
+            lines.append(" & ".join([plain(line.name), *map(number, table.cells(line))]) + r" \\")
+        lines += [r"\bottomrule\end{tabular}}\par\smallskip"]
+        lines += [rf"\parbox{{\linewidth}}{{\footnotesize {plain(' '.join(table.notes))}}}"]
+        lines += [r"\end{table*}\memopsnext", ""]
+    return "\n".join([*lines, r"\memopsend", ""])
 
 
 def _csv(rows: Iterable[Sequence[object]]) -> str:

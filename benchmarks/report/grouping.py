@@ -12,7 +12,7 @@ from .results import PERSPECTIVES, Results, Row
 Groups = dict[str, list[Row]]
 """By name, each with one row a seed."""
 DEPTH_MARK = "†"
-_USUAL_HEADLINE = "psnr"
+_HEADLINES = ("task_psnr", "psnr")
 
 
 def display_name(row: Row) -> str:
@@ -53,9 +53,19 @@ class Section:
 
     @property
     def headline(self) -> str | None:
-        """The score that rows are ranked by: PSNR, or else the first that there is."""
-        known = {key for row in self.rows for key, value in row.metrics.items() if value is not None}
-        return next((key for key in (_USUAL_HEADLINE, *self.columns) if key in known and key in self.columns), None)
+        """The one score that ranks rows from the overview to the verdict: the first that every task has.
+
+        Task PSNR and PSNR come before the other columns. If the tasks share none, each takes its own first.
+        """
+        known: dict[str | None, set[str]] = {}
+        for row in self.results.rows:
+            if row.perspective == self.perspective:
+                known.setdefault(row.task, set()).update(key for key, value in row.metrics.items() if value is not None)
+        columns = self.columns
+        keys = [key for key in (*_HEADLINES, *columns) if key in columns and key in known.get(self.task, ())]
+        keys = [key for key in keys if not columns[key].pays_stillness]
+        shared = [key for key in keys if all(key in own for own in known.values() if own)]
+        return next(iter(shared or keys), None)
 
     def groups(self, test: str = MEMORY_TEST) -> Groups:
         """The best first, and the controls last."""

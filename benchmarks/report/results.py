@@ -1,6 +1,6 @@
 """Results as classes, and as `results.json`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import attrs
 
 from memops import MemopsError
 from memops.config import Choice, Sparse, beside, structure, unstructure
-from memops.errors import one_line
+from memops.errors import one_line, suggest
 from memops.storage import check_format, read_json, write_json
 
 from ..datasets.base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST
@@ -30,7 +30,7 @@ _FIRST_RELEASE_COLUMNS = {
     "ssim": Column("SSIM", 3, higher=True),
     "lpips": Column("LPIPS", 3, higher=False),
     "dino": Column("DINOv3", 6, higher=False, note=DINO_NOTE),
-    "rpe_trans": Column("RPE trans.", 3, higher=False, estimator="estimator"),
+    "rpe_trans": Column("RPE trans.", 3, higher=False, estimator="estimator", pays_stillness=True),
     "rpe_rot": Column("RPE rot.", 2, higher=False, estimator="estimator"),
     "reprojection": Column("Reproj.", 1, higher=True, estimator="depth_estimator"),
 }
@@ -164,7 +164,10 @@ class Absence(Sparse):
 
 @attrs.define(kw_only=True)
 class View(Sparse):
-    """What the report shows of a test clip. Only the first few have a path and a preview."""
+    """What the report shows of a test clip. Only the first few have a path, and what follows it.
+
+    `preview`, `walls` and `picture` name files: the true video, points of the map, and a picture of the `question`.
+    """
 
     fps: float
     mark: int
@@ -173,6 +176,9 @@ class View(Sparse):
     path: list[Any] | None = None
     preview: str | None = None
     caption: str | None = beside("path")
+    walls: str | None = None
+    question: str | None = None
+    picture: str | None = None
 
 
 @attrs.define(kw_only=True, repr=False)
@@ -182,6 +188,7 @@ class Results(Sparse):
     protocol: what rows must share to stand in one table.
     failures, stale: rows that failed, and rows that left the table because their code or weights changed.
     vary: the setting whose values the rows differ in.
+    baseline: the row that more tables give each other row's paired difference from.
     folder: where the report and its previews are, if anywhere.
     """
 
@@ -191,6 +198,7 @@ class Results(Sparse):
     columns: dict[str, Column] | None = None
     notes: list[str] | None = None
     vary: str | None = None
+    baseline: str | None = None
     ablations: dict[str, list[str]] = attrs.field(factory=dict)
     failures: list[Absence] = attrs.field(factory=list)
     stale: list[Absence] | None = None
@@ -254,6 +262,13 @@ def reading(where: object) -> Iterator[None]:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise MemopsError(f"{where}: not whole results ({one_line(error)})") from error
+
+
+def check_baseline(baseline: str, names: Iterable[str]) -> None:
+    """Refuse a `--baseline` that is none of these rows."""
+    known = list(dict.fromkeys(names))
+    if baseline not in known:
+        raise MemopsError(f"--baseline: no row is named '{baseline}'. {suggest(baseline, known)}")
 
 
 def preview_file(folder: Path, name: str | None) -> Path | None:

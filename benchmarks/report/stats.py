@@ -1,14 +1,14 @@
-"""Paired bootstrap intervals over clips, and over seeds where there are several."""
+"""95% intervals for a mean over clips and training seeds."""
 
-import functools
-from collections.abc import Mapping
+import math
 
 import attrs
 import numpy as np
+from scipy.special import stdtrit
 
-DRAWS = 4000
 FEWEST_CLIPS = 5
-"""With fewer, a bootstrap interval is far too narrow, so none is given."""
+"""With fewer, an interval rests wholly on the scores being normal, so none is given."""
+_UPPER_QUANTILE = 0.975
 
 
 @attrs.frozen
@@ -22,34 +22,38 @@ class Interval:
         return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
 
 
-@functools.lru_cache(maxsize=8)
-def _resamplings(count: int, stream: int) -> np.ndarray:
-    """[DRAWS, count]: each item's share of each resampling."""
-    return np.random.default_rng(stream).multinomial(count, np.full(count, 1 / count), DRAWS) / count
+def _variance_from_seeds(scores: np.ndarray) -> float:
+    """Estimate what the seeds' own effects add to the variance of the mean of `scores` [seeds, clips].
+
+    The part of their disagreement that changes from clip to clip is left out, since the clips' variance holds it.
+    """
+    seeds, clips = scores.shape
+    by_seed = scores.mean(1, keepdims=True)
+    residuals = scores - by_seed - scores.mean(0) + scores.mean()
+    from_clips = np.square(residuals).sum() / ((seeds - 1) * (clips - 1) * clips)
+    return max(by_seed.var(ddof=1) - from_clips, 0) / seeds
 
 
-class Bootstrap:
-    """Over each row's scores [seeds, clips]. All rows are resampled on the same clips, which pairs them."""
+def _of_sum(terms: list[np.ndarray]) -> Interval:
+    """Give the interval of a sum of means, each over its own seeds and the same clips."""
+    by_clip = np.sum([term.mean(0) for term in terms], 0)
+    mean, clips = float(by_clip.mean()), len(by_clip)
+    if clips < FEWEST_CLIPS:
+        return Interval(mean)
+    sources = [(by_clip.var(ddof=1) / clips, clips - 1)]
+    sources += [(_variance_from_seeds(term), len(term) - 1) for term in terms if len(term) > 1]
+    variances, freedoms = np.array(sources).T
+    if not variances.any():
+        return Interval(mean, mean, mean)
+    # Cochran's rule weighs each source's t by its variance. With three seeds, Welch's covers as little as 92%.
+    quantile = np.average(stdtrit(freedoms, _UPPER_QUANTILE), weights=variances)
+    reach = float(quantile) * math.sqrt(variances.sum())
+    return Interval(mean, mean - reach, mean + reach)
 
-    def __init__(self, scores: Mapping[str, np.ndarray]) -> None:
-        self.scores, self.draws = scores, {}
-        for name, values in scores.items():
-            seeds, clips = values.shape
-            by_clip, by_seed = _resamplings(clips, stream=0), _resamplings(seeds, stream=1)
-            self.draws[name] = (by_seed @ values * by_clip).sum(1)
 
-    def interval(self, name: str, minus: str | None = None) -> Interval:
-        """The 95% percentile interval of a row's mean, or of its difference from another's."""
-        mean, draws = self.scores[name].mean(), self.draws[name]
-        if minus is not None:
-            mean, draws = mean - self.scores[minus].mean(), draws - self.draws[minus]
-        if self.scores[name].shape[1] < FEWEST_CLIPS:
-            return Interval(float(mean))
-        return Interval(float(mean), *np.quantile(draws, [0.025, 0.975]).tolist())
-
-    def winner(self, names: list[str], higher: bool) -> str | None:
-        """The best of several rows, if its interval against each of the others excludes zero."""
-        if len(names) < 2:
-            return None
-        best = (max if higher else min)(names, key=lambda name: self.scores[name].mean())
-        return best if all(self.interval(best, name).excludes_zero for name in names if name != best) else None
+def interval(scores: np.ndarray, minus: np.ndarray | None = None) -> Interval:
+    """Give Student's interval for the mean of `scores` [seeds, clips], or for its paired difference from another's."""
+    if minus is None:
+        return _of_sum([scores])
+    # Rows of one seed train on the same samples, so seeds are paired too where they can be.
+    return _of_sum([scores - minus] if len(scores) == len(minus) else [scores, -minus])

@@ -90,6 +90,7 @@ class Change(World):
 
     Config = ChangeConfig
     task = "change"
+    question = "Does the newer sight win? What was repainted or moved, and then seen again, is scored."
     label = "built-in world: change (not MIND)"
     defaults = presets.CHANGE
 
@@ -106,4 +107,4 @@ class Change(World):
         footage = ChangingRendering(
             scene=scene, cameras=clip.cameras, walker=None, info=clip.footage.info, digest=clip.footage.digest
         )
-        return focused(attrs.evolve(clip, footage=footage), _what_changed)
+        return focused(attrs.evolve(clip, footage=footage), self.question, _what_changed)

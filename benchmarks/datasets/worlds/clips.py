@@ -10,7 +10,7 @@ from memops import Cameras, seeds
 from memops.interfaces import Size
 
 from ...provenance.fingerprints import fingerprint
-from .. import unreal
+from .. import presets, unreal
 from ..base import ACTION_TEST, MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset, WorldConfig
 from ..clip import Clip
 from ..video import VideoInfo
@@ -71,6 +71,7 @@ class RoomWorld(Dataset):
     splits = (TRAIN, VALIDATION, MEMORY_TEST, ACTION_TEST)
     has_depth = True
     has_actions = True
+    defaults = presets.WORLD
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
         return make_clips(options.world, options.perspective, split, options.size)

@@ -14,9 +14,9 @@ from ..clip import Clip
 from .rendering import Rendering
 
 
-def focused(clip: Clip, masks: Callable[..., Iterator[Tensor]], **more: Any) -> Clip:
-    """The clip with `masks(footage, mark, **more)` as its focus."""
-    return attrs.evolve(clip, focus=functools.partial(masks, clip.footage, clip.mark, **more))
+def focused(clip: Clip, question: str, masks: Callable[..., Iterator[Tensor]], **more: Any) -> Clip:
+    """Give the clip its task's `question`, and `masks(footage, mark, **more)` as its focus."""
+    return attrs.evolve(clip, question=question, focus=functools.partial(masks, clip.footage, clip.mark, **more))
 
 
 @functools.lru_cache(maxsize=128)  # every row of a run asks for the same masks

@@ -101,6 +101,7 @@ class Gap(World):
 
     Config = GapConfig
     task = "gap"
+    question = "Does it forget during a long absence? The end of the hall that it left is scored."
     label = "built-in world: gap (not MIND)"
     caption = "A hall with painted walls."
     defaults = presets.GAP
@@ -114,4 +115,4 @@ class Gap(World):
         clip = self.filmed(hall, path, split, number, options, gap)
         if chosen is None:
             clip = attrs.evolve(clip, name=f"{clip.name}-away-{gap}")
-        return focused(clip, _the_place, context=world.context)
+        return focused(clip, self.question, _the_place, context=world.context)

@@ -63,6 +63,7 @@ class Light(RoomVariant):
 
     Config = LightConfig
     task = "light"
+    question = "Does it know a surface in another light? Exposure drifts and flickers; all that was seen is scored."
     label = "built-in world: light (not MIND)"
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:

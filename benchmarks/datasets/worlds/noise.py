@@ -65,10 +65,11 @@ class Noise(RoomVariant):
 
     Config = NoiseConfig
     task = "noise"
+    question = "Does it need perfect poses? They jitter and drift here, and pixels near edges are scored."
     label = "built-in world: noise (not MIND)"
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         clip, _ = self.in_room(split, number, options)
         given = perturbed(self.random(split, number, options, "noise"), clip.cameras, self.config.noise)
         clip = attrs.evolve(clip, cameras=given, true_cameras=clip.cameras)
-        return focused(clip, _near_edges)
+        return focused(clip, self.question, _near_edges)

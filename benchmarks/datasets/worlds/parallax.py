@@ -55,6 +55,7 @@ class Parallax(RoomVariant):
 
     Config = ParallaxConfig
     task = "parallax"
+    question = "Does it know depth? Near things shift as the camera moves, and all that was seen is scored."
     label = "built-in world: parallax (not MIND)"
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:

@@ -53,6 +53,7 @@ class Scale(RoomVariant):
 
     Config = ScaleConfig
     task = "scale"
+    question = "Does it need metres? These are the rooms again, with each clip's poses in a unit of its own."
     label = "built-in world: scale (not MIND)"
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
@@ -61,4 +62,6 @@ class Scale(RoomVariant):
         c2w = clip.cameras.c2w.clone()
         c2w[..., :3, 3] *= factor
         cameras = attrs.evolve(clip.cameras, c2w=c2w)
-        return attrs.evolve(focused(clip, seen_before), footage=Rescaled(footage, factor), cameras=cameras)
+        return attrs.evolve(
+            focused(clip, self.question, seen_before), footage=Rescaled(footage, factor), cameras=cameras
+        )

@@ -22,10 +22,11 @@ class _Room(World):
     """The clips of `room`, with a focus like the other tasks'."""
 
     task = "room"
+    question = "Can it bring back a room that it has just seen? All that was seen is scored."
 
     def clip(self, split: str, number: int, options: ClipOptions) -> Clip:
         clip = make_clip(attrs.evolve(options.world, validation=False), "1st", split, number, options.size)
-        return focused(clip, seen_before)
+        return focused(clip, self.question, seen_before)
 
 
 _WORLDS: dict[type[World], int] = {

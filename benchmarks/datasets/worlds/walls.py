@@ -106,6 +106,7 @@ class Walls(World):
 
     Config = WallsConfig
     task = "walls"
+    question = "Does it look through walls? Surface that was often hidden behind one is scored."
     label = "built-in world: walls (not MIND)"
     caption = "Rooms with painted walls."
     defaults = presets.WALLS
@@ -129,4 +130,4 @@ class Walls(World):
         for _ in range(future - 1):
             next(tour)
         clip = self.filmed(building, walker.path(len(rooms) - context), split, number, options, self.config.rooms)
-        return focused(clip, often_hidden)
+        return focused(clip, self.question, often_hidden)

@@ -10,6 +10,7 @@ import torch
 from memops import seeds
 
 from ...provenance.fingerprints import fingerprint
+from .. import presets
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip
 from ..video import VideoInfo
@@ -26,7 +27,10 @@ class World(Dataset):
     perspectives = ("1st",)
     has_depth = True
     has_actions = True
+    defaults = presets.WORLD
     task: ClassVar[str]
+    question: ClassVar[str]
+    """What the report says of the task, and of the pixels that it scores."""
     caption: ClassVar[str] = "A room with painted walls."
 
     def clips(self, split: str, options: ClipOptions) -> list[Clip]:
@@ -65,4 +69,6 @@ class RoomVariant(World):
     def refilmed(self, clip: Clip, footage: Rendering, scene: Scene, amount: float) -> Clip:
         """Film another scene along the clip's path. The task is all the surface that the context showed."""
         digest = fingerprint(VERSION, self.task, footage.digest, amount)
-        return focused(attrs.evolve(clip, footage=attrs.evolve(footage, scene=scene, digest=digest)), seen_before)
+        return focused(
+            attrs.evolve(clip, footage=attrs.evolve(footage, scene=scene, digest=digest)), self.question, seen_before
+        )

@@ -10,12 +10,16 @@ from ...datasets.formats.colmap import read_colmap
 from ...provenance.fingerprints import file_digest
 from ..config import ScoreConfig
 from .base import Column, Motion, MotionMetric, MotionScores
-from .poses import by_action, relative_pose_errors
+from .poses import by_action, relative_pose_errors, step_error
 from .reprojection import cycle_error
 
-_FROZEN_WINS = (
-    "In RPE trans. a still video's error is just the true step's length. A moving one is scaled to fit the whole path, "
-    "which also scales up the jitter in each step, so an unsteady video scores worse than a still one."
+_STEP_NOTE = (
+    "Step error is the share of the true steps that the video's own leave unexplained, at the scale that fits them "
+    "best: 1, the worst, for a video that does not move."
+)
+_MINDS_NOTE = (
+    "RPE trans. is MIND's, for comparing with the paper, and ranks nothing: it scales a video's jitter up with its "
+    "path, so standing still would often win."
 )
 
 
@@ -39,11 +43,14 @@ def _reference(motion: Motion) -> np.ndarray:
 class RelativePoseError(MotionMetric):
     """How far each estimated step of the camera is from the one that was asked for."""
 
-    keys = ("rpe_trans", "rpe_rot")
+    keys = ("step_error", "rpe_trans", "rpe_rot")
 
     def columns(self, name: str, score: ScoreConfig) -> dict[str, Column]:
         return {
-            "rpe_trans": Column("RPE trans.", digits=3, higher=False, estimator=self.estimator, note=_FROZEN_WINS),
+            "step_error": Column("Step error", digits=3, higher=False, estimator=self.estimator, note=_STEP_NOTE),
+            "rpe_trans": Column(
+                "RPE trans.", digits=3, higher=False, estimator=self.estimator, note=_MINDS_NOTE, pays_stillness=True
+            ),
             "rpe_rot": Column("RPE rot.", digits=2, higher=False, estimator=self.estimator),
         }
 
@@ -54,9 +61,12 @@ class RelativePoseError(MotionMetric):
     def score(self, motion: Motion) -> MotionScores:
         clip, count = motion.clip, motion.count
         c2w = np.tile(np.eye(4), (count, 1, 1)) if motion.still else motion.estimate().cameras.c2w[0].numpy()
-        errors = relative_pose_errors(c2w, _reference(motion))
+        reference = _reference(motion)
+        errors = relative_pose_errors(c2w, reference)
         actions = by_action(errors, clip.actions[clip.mark : clip.mark + count - 1].tolist())
-        metrics = {key: actions["overall"][f"{key}_mean"] for key in self.keys}
+        metrics = {key: actions["overall"][f"{key}_mean"] for key in ("rpe_trans", "rpe_rot")}
+        if (share := step_error(c2w, reference)) is not None:
+            metrics["step_error"] = share
         return MotionScores(metrics, errors.scale, actions)
 
 

@@ -44,6 +44,19 @@ def relative_pose_errors(estimate: np.ndarray, reference: np.ndarray) -> PoseErr
     return PoseErrors(translation, np.degrees((true_turn.inv() * turn).magnitude()), scale)
 
 
+def step_error(estimate: np.ndarray, reference: np.ndarray) -> float | None:
+    """Measure the error of the steps' translations, as a share of the true steps' size. None if there are none.
+
+    The estimate is given the non-negative scale that suits its steps best. A scale of zero, which is standing still,
+    is always on offer and gives 1, so no video does worse than a still one. The poses' units do not matter.
+    """
+    move, true_move = (steps(c2w)[1].ravel() for c2w in (estimate, reference))
+    if not true_move.any():
+        return None
+    scale = max(move @ true_move, 0) / (move @ move) if move.any() else 0
+    return float(np.linalg.norm(scale * move - true_move) / np.linalg.norm(true_move))
+
+
 def action_name(codes: Sequence[int]) -> str:
     return "+".join(names[code - 1] for names, code in zip(_NAMES, codes) if code) or "no_op"
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator
 
 from ...evaluation.scores import PairScores
-from ..charts import _svg, styles
+from ..charts.drawing import Chart, Styles, plain_log_ticks
 from ..grouping import Groups
 from . import findings
 from .findings import BLURRED
@@ -28,28 +27,26 @@ def _curve(clips: list[list[PairScores]]) -> np.ndarray:
     return np.array([points[bins == number].mean(0) for number in np.unique(bins)]).T
 
 
-def _draw(groups: Groups, kind: str, axes: Axes) -> None:
+def _draw(groups: Groups, styles: Styles, kind: str, axes: Axes) -> None:
     for name, rows in groups.items():
         own = [[pair for pair in clip.pairs or () if pair.kind == kind] for clip in findings.clips(rows)]
         if any(own):
             marker = "" if rows[0].is_control else "o"
-            look = styles(groups)[name] | {"marker": marker, "markersize": 4, "clip_on": False}
+            look = styles[name] | {"marker": marker, "markersize": 4, "clip_on": False}
             axes.plot(*_curve([pairs for pairs in own if pairs]), label=name, gid="named", **look)
     times = [pair.seconds for rows in groups.values() for pair in findings.pairs(rows)]
     axes.set(xscale="log", xlim=(0.9 * min(times), 1.1 * max(times)), ylim=(-0.03, 1.03))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
+    plain_log_ticks(axes.xaxis, (1, 2, 3, 5))
 
 
-def part(groups: Groups, image: Callable[[str], str], preview: Callable[[str | None], str | None]) -> dict[str, Any]:
-    """Gather what `section.html` shows, if there are revisits. `image` embeds an SVG, and `preview` a named file."""
+def part(groups: Groups, styles: Styles, preview: Callable[[str | None], str | None]) -> dict[str, Any]:
+    """Gather what `section.html` shows, if there are revisits. `preview` embeds a named file."""
     if not (kinds := findings.kinds(groups)):
         return {}
-    charts = {}
-    for kind, title in kinds.items():
-        draw = functools.partial(_draw, groups, kind)
-        charts[title] = image(_svg(draw, "seconds out of view", "consistency", (3.8, 2.8), even_one_point=True) or "")
+    charts = {
+        title: Chart(functools.partial(_draw, groups, styles, kind), "seconds out of view", "consistency")
+        for kind, title in kinds.items()
+    }
     galleries = {}
     for name, rows in findings.models(groups).items():
         pictured = [(pair, clip) for clip in findings.clips(rows) for pair in clip.pairs or () if pair.picture]
