@@ -1,15 +1,15 @@
-"""Statistics, merging, and the page."""
+"""Merging, and the page."""
 
 import csv
 import json
 import shutil
+from statistics import median
 
-import numpy as np
 import pytest
-import scipy.stats
+import torch
 from helpers import QUICK, errors, mind, results
 
-from benchmarks.report.stats import Bootstrap
+from benchmarks.evaluation.timing import count_flops
 
 MARKUP = "<script>alert(1)<b>_a_&|%"
 
@@ -26,24 +26,6 @@ def run(exported, tmp_path_factory):
     return root / "run"
 
 
-def test_intervals_match_scipys_and_are_paired():
-    rng = np.random.default_rng(0)
-    base = rng.normal(20, 3, (1, 40))
-    scores = {"a": base, "b": base + rng.normal(0.2, 0.1, 40), "c": base + rng.normal(0.2, 0.1, 40)}
-    stats = Bootstrap(scores)
-    for found, values in ((stats.interval("a"), base), (stats.interval("b", "a"), scores["b"] - base)):
-        low, high = scipy.stats.bootstrap(values, np.mean, method="percentile", rng=rng).confidence_interval
-        assert (found.low, found.high) == pytest.approx((low, high), abs=0.05 * (high - low))
-    assert stats.winner(["a", "b"], higher=True) == "b" and stats.winner(["a", "b"], higher=False) == "a"
-    assert stats.winner(["a", "b", "c"], higher=True) is None
-
-
-def test_seeds_that_disagree_widen_the_interval_and_few_clips_get_none():
-    stats = Bootstrap({"a": np.zeros((1, 20)), "b": np.array([[3.0], [1], [-1]]).repeat(20, 1)})
-    assert stats.interval("b", "a").mean == pytest.approx(1) and stats.winner(["a", "b"], True) is None
-    assert Bootstrap({"a": np.ones((1, 4))}).interval("a").low is None
-
-
 def test_runs_merge_unless_their_protocols_differ(run, tmp_path, capsys):
     for name, more in (("seed", ["--seed", 1]), ("horizon", ["--horizon", 2])):
         assert mind("--data", run.parent, "--memory", "recent", *QUICK, *more, "--out", tmp_path / name) == 0
@@ -54,11 +36,64 @@ def test_runs_merge_unless_their_protocols_differ(run, tmp_path, capsys):
     assert "horizon: None → 2" in errors(capsys)[0]
 
 
+def test_a_baseline_is_a_flag_of_run_and_of_report_and_must_be_a_row(run, tmp_path, capsys):
+    assert mind("report", run, "--baseline", "warp", "--out", tmp_path / "report") == 0
+    assert "Memory test, minus warp" in (tmp_path / "report/tables.md").read_text(encoding="utf-8")
+    assert mind("report", run, "--baseline", "unifrom", "--out", tmp_path / "report") == 2
+    assert mind("--memory", "uniform", *QUICK, "--baseline", "unifrom", "--out", tmp_path / "run") == 2
+    assert errors(capsys) == ["error: --baseline: no row is named 'unifrom'. Did you mean 'uniform'?"] * 2
+    assert not (tmp_path / "run/rows").exists()
+
+
+def test_a_chunk_is_timed_over_repeats_and_its_flops_are_counted(run):
+    cost = results(run)["rows"][0]["cost"]
+    low, high = cost["chunk_quartiles"]
+    notes = [json.loads(path.read_text()) for path in run.glob("rows/uniform/seed-0/notes/mem_test/*.json")]
+    (repeats,) = [[repeat["seconds"] for repeat in clip["repeats"]] for clip in notes if "repeats" in clip]
+    assert len(repeats) >= 3 and low <= cost["chunk_seconds"] == pytest.approx(median(repeats)) and low < high
+    # In two denoising steps, 48 noisy tokens pass through three layers' self-attention and feed-forward matrices.
+    least = 2 * 48 * 3 * 2 * (4 * 64 * 64 + 2 * 64 * 128)
+    assert least < cost["chunk_flops"] < 10 * least
+
+
+def test_flops_are_two_for_each_multiplication():
+    q, layer = torch.ones(1, 2, 5, 8), torch.nn.Linear(8, 3)
+    with torch.no_grad():
+        assert count_flops(lambda: layer(q)) == 2 * 10 * 8 * 3
+        assert count_flops(lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q)) == 2 * 2 * 2 * 5 * 5 * 8
+
+
 def test_text_stays_text(run):
     with (run / "clips.csv").open(encoding="utf-8", newline="") as file:
         assert {row["clip"] for row in csv.DictReader(file) if row["test"] == "mem_test"} == {MARKUP, "'=1+1"}
     assert r"&lt;script>alert(1)&lt;b>\_a\_&amp;\|%" in (run / "tables.md").read_text(encoding="utf-8")
     assert r"\textgreater{}\_a\_\&\textbar{}\%" in (run / "tables.tex").read_text(encoding="utf-8")
+
+
+def eventually(page, elements, condition):
+    return any(page.wait_for_timeout(100) or elements.evaluate_all(condition) for _ in range(300))
+
+
+def copied(page, selector):
+    select = "node => { getSelection().selectAllChildren(node); return getSelection().toString(); }"
+    return page.locator(selector).first.evaluate(select)
+
+
+def step_through_frames(page):
+    """The clips have four frames after a mark of ten, at eight a second."""
+
+    def on_show(frame):
+        videos = page.locator(".player [data-clip]:not([hidden]) video")
+        same = f"all => all.every(v => v.paused && !v.seeking && Math.floor(8 * v.currentTime) == {frame - 10})"
+        return eventually(page, videos, same) and page.inner_text("output") == f"frame {frame} of 13"
+
+    page.get_by_label("Frame", exact=True).fill("1")
+    assert on_show(11)
+    for button, frame in (("on", 12), ("on", 13), ("on", 13), ("back", 12)):
+        page.get_by_label(f"One frame {button}").click()
+        assert on_show(frame)
+    page.select_option("select", index=0)
+    assert on_show(10) and page.get_by_label("Frame", exact=True).input_value() == "0"
 
 
 @pytest.mark.parametrize("width", [1280, 380])
@@ -76,15 +111,29 @@ def test_the_page_plays_in_chromium_with_no_network(run, tmp_path, width):
             page.on(event, lambda fault: faults.append(fault))
         page.on("request", lambda sent: sent.url.startswith(("data:", "file:")) or faults.append(sent.url))
         page.goto(f"file://{alone}")
+        page.locator(".player").scroll_into_view_if_needed()
         for number in (0, 1):
             page.select_option("select", index=number)
             videos = page.locator(f"[data-clip='{number}'] video")
             played = "all => all.every(video => video.played.length && video.videoWidth)"
             assert videos.count() == 8
-            assert any(page.wait_for_timeout(100) or videos.evaluate_all(played) for _ in range(200))
+            assert eventually(page, videos, played)
+        step_through_frames(page)
         assert page.locator("option").all_inner_texts() == [MARKUP, "=1+1"]
         assert "<img src=x onerror=alert(2)>" in page.locator("body").text_content()
         assert page.locator("img").evaluate_all("all => all.length > 4 && all.every(image => image.naturalWidth)")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert "not measured here" in page.inner_text("aside")
+        assert page.locator(".sheet img").evaluate_all("all => all.every(image => image.width == image.naturalWidth)")
+        assert len({len(line.split("\t")) for line in copied(page, "table").strip().splitlines()}) == 1
+        links = page.locator("a:not([href^='#'])").evaluate_all("all => all.map(link => link.getAttribute('href'))")
+        assert {"tables.csv", "charts/psnr.pdf"} <= set(links) and all((run / link).is_file() for link in links)
+
+        page.select_option("select", index=1)
+        page.goto("about:blank")
+        page.go_back()
+        on_show = page.locator(".player [data-clip]:not([hidden])").get_attribute("data-clip")
+        assert int(on_show) == page.locator("select").evaluate("picker => picker.selectedIndex")
+        page.locator("aside").scroll_into_view_if_needed()
+        assert eventually(page, page.locator("video"), "all => all.every(video => video.paused)")
     assert faults == []

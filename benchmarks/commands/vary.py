@@ -48,7 +48,7 @@ def _with_value(request: Request, key: str, value: Any) -> Request:
     replaced = {option: None for option, setting in SHORTHANDS.items() if setting == key}
     if key == "data.name":
         replaced["data"] = None
-    return attrs.evolve(request, vary=None, settings={**request.settings, key: value}, **replaced)  # type: ignore[arg-type]
+    return attrs.evolve(request, vary=None, baseline=None, settings={**request.settings, key: value}, **replaced)  # type: ignore[arg-type]
 
 
 def plans(request: Request) -> tuple[str, Path, list[Plan]]:
@@ -79,6 +79,7 @@ def run(request: Request) -> Results:
                 workspace.claim(out, identity)
     runs = [runner.run(plan) for plan in arms]
     results = merge.merge(runs, vary=key, checked=False)
+    results.baseline = request.baseline  # its name holds a value, so it is known only now
     with cluster.together():
         if cluster.is_main:
             with workspace.locked(out):

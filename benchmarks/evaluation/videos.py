@@ -36,6 +36,10 @@ class Notes(Sparse):
 
     video: str | None = None
     chunks: list[ChunkNote] | None = None
+    repeats: list[ChunkNote] | None = None
+    """For the first clip: one chunk, timed several times."""
+    flops: int | None = None
+    """For the first clip: those of one chunk."""
     state_bytes: int | None = None
     device_bytes: int | None = None
     host_bytes: int | None = None

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from statistics import median
 
 import attrs
+import numpy as np
 
 from memops import MemopsError
 
@@ -35,7 +36,9 @@ def _largest(sizes: Iterable[int | None]) -> int | None:
 def _cost(notes: list[Notes], train_seconds: float | None) -> results.Cost:
     chunks = [chunk for clip in notes for chunk in clip.chunks or ()]
     least_batch = min(chunk.batch for chunk in chunks)
-    timed = [chunk for chunk in chunks if chunk.batch == least_batch]  # a batch speeds up the backbone alone
+    alone = [chunk for chunk in chunks if chunk.batch == least_batch]  # a batch speeds up the backbone alone
+    timed = notes[0].repeats or alone
+    low, middle, high = np.quantile([chunk.seconds for chunk in timed], [0.25, 0.5, 0.75]).tolist()
     return results.Cost(
         tokens=max(chunk.tokens for chunk in chunks),
         budget=_largest(clip.budget for clip in notes),
@@ -44,7 +47,9 @@ def _cost(notes: list[Notes], train_seconds: float | None) -> results.Cost:
         device_bytes=_largest(clip.device_bytes for clip in notes),
         host_bytes=_largest(clip.host_bytes for clip in notes),
         train_seconds=train_seconds,
-        chunk_seconds=median(chunk.seconds for chunk in timed),
+        chunk_seconds=middle,
+        chunk_quartiles=(low, high),
+        chunk_flops=notes[0].flops,
         memory_over_backbone=median(chunk.seconds / chunk.backbone - 1 for chunk in timed),
     )
 

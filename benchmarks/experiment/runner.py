@@ -11,7 +11,7 @@ from memops.registry import registry
 from ..planning import teacher_choice, workspace
 from ..planning.plan import Plan
 from ..report import publish
-from ..report.results import Results
+from ..report.results import Results, check_baseline
 from ..support.messages import log
 from ..training import stopping
 from ..training.processes import Cluster
@@ -24,6 +24,10 @@ from .workers import Workers
 def _check_and_claim(experiment: Experiment, has_work: bool) -> None:
     plan = experiment.plan
     log.info(f"{plan.splits.label}, {plan.splits.perspective} person, preset {plan.spec.preset} → {plan.out}")
+    if plan.request.baseline is not None:
+        earlier = [RowFolder(home).result() for home in plan.out.glob("rows/*/seed-*")]
+        planned = [row.label for rows in row_runner.groups(plan) for row in rows]
+        check_baseline(plan.request.baseline, [*planned, *(row.name for row in earlier if row)])
     if has_work:
         preflight.check(experiment)
     experiment.scorer.warn()
@@ -66,6 +70,7 @@ def run(plan: Plan) -> Results:
         with cluster.together():
             if cluster.is_main:
                 results = run_results.collect(experiment, [row for rows in row_runner.groups(plan) for row in rows])
+                results.baseline = plan.request.baseline
                 publish.publish(plan.out, results)
         return results if cluster.is_main else Results.load(plan.out)
 

@@ -79,6 +79,10 @@ def add_scoring(parser: ArgumentParser) -> None:
     add("--cache", type=path, metavar="DIR", help="to share between runs (default: cache, in --out)")
 
 
+def add_baseline(parser: ArgumentParser) -> None:
+    parser.add_argument("--baseline", metavar="ROW", help="also tabulate each row's paired difference from this one")
+
+
 def add_accept_changes(parser: ArgumentParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="keep work whose code has changed harmlessly")
 

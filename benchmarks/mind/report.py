@@ -11,9 +11,10 @@ def add_flags(parser: ArgumentParser) -> None:
     add("runs", type=flags.path, nargs="+", metavar="RUN", help="a run's folder, or its results.json")
     add("--vary", metavar="KEY", help="the one setting that the runs differ in, to draw a curve along")
     add("--out", type=flags.path, metavar="DIR", help="default, for one run: its own folder")
+    flags.add_baseline(parser)
     flags.add_accept_changes(parser)
 
 
 def main(args: Namespace) -> int:
-    printing.show(report(args.runs, args.out, args.vary, args.accept_changes))
+    printing.show(report(args.runs, args.out, args.vary, args.accept_changes, args.baseline))
     return 0

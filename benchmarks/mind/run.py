@@ -27,6 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--log", choices=get_args(Tracker), action="append", help="send losses, scores and samples to a tracker")
     add("--jobs", type=flags.positive, metavar="N", help="processes, on cores or GPUs (default: one a free core)")
     add("--out", type=flags.path, metavar="DIR", help="default: a folder in runs/, named for the settings")
+    flags.add_baseline(parser)
     flags.add_accept_changes(parser)
     flags.add_checkpoint(parser, required=False)
     flags.add_scoring(parser)

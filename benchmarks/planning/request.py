@@ -32,7 +32,7 @@ ITEM = re.compile(r'(?:"[^"]*"|\[[^\]]*\]|[^,])+')
 """An item of a list reaches to the next comma that is not in quotes or brackets."""
 _ASSIGNMENT = re.compile(r'(?:"[^"]*"|:(?!\s*[\w.-]+\s*=)|[^:])+')
 """KEY=VALUE reaches to the next colon that is not in quotes, and that another KEY= follows."""
-_LISTS = ("score.metrics", "data.tests", "monitor.log")
+_LISTS = ("score.metrics", "data.tests", "data.tasks", "monitor.log")
 
 
 def setting_key(key: str) -> str:
@@ -89,6 +89,7 @@ class Request:
     horizon: int | None = None
     official_frames: bool | None = None
     vary: Any = None
+    baseline: str | None = None
     log: Any = None
     device: Any = None
     jobs: int | None = None
