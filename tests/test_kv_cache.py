@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import memops
 from memops import CachePolicy, KVCache, MemopsError, create_policy, storage
 from memops.attention import rotary, rotate
-from memops.config import NoSettings
 from memops.kv.trial import GRID, HEAD_WIDTH, HEADS, LAYERS, TOKENS, Trial
 from memops.state import flatten, unflatten
 
@@ -58,7 +57,7 @@ EVERY = [*memops.list_policies(), *OWN]
 
 def policy_of(name, budget=5):
     if name in OWN:
-        return OWN[name](NoSettings(), budget=budget)
+        return OWN[name](budget=budget)
     return create_policy(name, budget=budget, **{"archive": 6} if name in ("camera", "worldkv", "memory") else {})
 
 
@@ -242,6 +241,21 @@ def test_a_block_copies_a_few_blocks_however_large_the_cache(name):
 def test_no_value_is_read_from_the_device(name):
     """Reading one would raise on the meta device."""
     assert Trial(KVCache(policy_of(name)), device="meta").run(6).is_meta
+
+
+def test_a_compiled_layer_is_compiled_once_however_the_past_grows():
+    graphs = []
+    cache, plain = KVCache(create_policy("full")), KVCache(create_policy("full"))
+    layer = torch.compile(
+        lambda x: cache.attend(0, x, 2 * x, x) + 1, backend=lambda graph, _: graphs.append(1) or graph
+    )
+    counts = []
+    for x in torch.randn(5, 1, 6, 2, 4):
+        cache.begin(1), plain.begin(1)
+        assert torch.equal(layer(x), plain.attend(0, x, 2 * x, x) + 1)
+        cache.commit(), plain.commit()
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
 
 
 def test_misuse_is_named():

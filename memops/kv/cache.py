@@ -58,7 +58,7 @@ class KVCache:
         seed: int = 0,
     ) -> None:
         if not isinstance(policy, CachePolicy):
-            raise MemopsError(f"KVCache takes a policy, as create_policy(name) returns, not {policy!r}")
+            raise MemopsError(f"KVCache takes a policy, as create_policy(name) or MyPolicy() returns, not {policy!r}")
         policy.check()
         self.policy, self.shift, self.attention, self.length, self.seed = policy, shift, attention, length, seed
         self.start = 0
@@ -133,9 +133,13 @@ class KVCache:
             raise MemopsError(f"call KVCache.begin before {method}")
         return self._block
 
-    @torch.compiler.disable
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Write the block's keys and values in a layer, and return its attention over the past and itself."""
+        # A compiled block would be compiled again for each layer and each length of the past.
+        run = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend
+        return run(layer, q, k, v)
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         visible = self._write(layer, k, v, q, None)
         if not visible:
             return self.attention(q, k, v)
@@ -239,7 +243,7 @@ class KVCache:
         if depth is not None and self.policy.needs_depth:
             metres = depth[own].cpu() / (1.0 if self._ruler.unit is None else float(self._ruler.unit[video]))
         flags = torch.full((1, block.latents), observed, device="cpu")
-        return Frames(content, block.cameras, observed=flags, depth=metres)
+        return Frames(content, block.cameras, observed=flags, depth=metres).numbered(block.start)
 
     def _require_no_block(self, method: str) -> None:
         if self._block is not None:

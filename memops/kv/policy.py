@@ -48,10 +48,15 @@ class CachePolicy(Component):
     recaches: bool = True
     """Whether a new caption has the recent latents computed again."""
 
-    def __init__(self, config: Any, *, budget: int = DEFAULT_BUDGET) -> None:
+    def __init__(self, config: Any = None, *, budget: int = DEFAULT_BUDGET) -> None:
         if isinstance(budget, bool) or not isinstance(budget, int) or budget < 1:
             raise MemopsError(f"a policy's budget must be a whole number of latents, at least 1, not {budget!r}")
-        self.config, self.budget = config, budget
+        self.config: Any = self.Config() if config is None else config
+        self.budget = budget
+        self.setup()
+
+    def setup(self) -> None:
+        """Set what depends on `config` or `budget`, such as `sink`. It is called once, when the policy is built."""
 
     def choose(self, past: Past) -> Latents:
         """Return at most `budget` of `past.latents`, for the next block to attend to in every layer.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...config import between
 from ...values import Cameras
-from ..policy import DEFAULT_BUDGET, CachePolicy, Latents
+from ..policy import CachePolicy, Latents
 from ..views import Past
 
 TURN_METRES = 3.0
@@ -33,9 +33,8 @@ class Archiving(CachePolicy):
 
     needs_cameras = True
 
-    def __init__(self, config: ArchiveConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.archive = config.archive
+    def setup(self) -> None:
+        self.archive = self.config.archive
 
     def keep(self, past: Past, chosen: list[int]) -> Latents:
         latents = past.latents.tolist()

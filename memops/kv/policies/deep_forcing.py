@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ...config import between
-from ..policy import DEFAULT_BUDGET, CachePolicy
+from ..policy import CachePolicy
 from ..views import Candidates
 
 
@@ -29,10 +29,9 @@ class DeepForcing(CachePolicy):
     Config = DeepForcingConfig
     renumber = True
 
-    def __init__(self, config: DeepForcingConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.recent = self.share(config.recent, 4 / 16)
-        self.sink = self.share(config.sink, 10 / 16, leaving=self.recent + 1)
+    def setup(self) -> None:
+        self.recent = self.share(self.config.recent, 4 / 16)
+        self.sink = self.share(self.config.sink, 10 / 16, leaving=self.recent + 1)
 
     def score(self, tokens: Candidates) -> Tensor:
         return torch.einsum("nhd,hd->n", tokens.keys.float(), tokens.queries.float().sum(0))

@@ -3,7 +3,7 @@
 import attrs
 
 from ...config import between
-from ..policy import DEFAULT_BUDGET, CachePolicy, Latents
+from ..policy import CachePolicy, Latents
 from ..views import Past
 
 AFTER_NEW_CAPTION = 2
@@ -28,10 +28,9 @@ class InfinityRope(CachePolicy):
     renumber = True
     recaches = False
 
-    def __init__(self, config: InfinityRopeConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.sink = self.share(config.sink, 0, leaving=1)
-        self.recent = max(budget - self.sink, 0)
+    def setup(self) -> None:
+        self.sink = self.share(self.config.sink, 0, leaving=1)
+        self.recent = max(self.budget - self.sink, 0)
 
     def choose(self, past: Past) -> Latents:
         recent = min(self.recent, AFTER_NEW_CAPTION) if past.new_caption else self.recent

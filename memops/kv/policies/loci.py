@@ -10,7 +10,7 @@ from ...config import between
 from ...errors import MemopsError
 from ...geometry import project
 from ...values import Cameras
-from ..policy import DEFAULT_BUDGET, CachePolicy, Latents
+from ..policy import CachePolicy, Latents
 from ..views import Past
 
 _DIRECTIONS = 4096
@@ -67,13 +67,12 @@ class Loci(CachePolicy):
     needs_cameras = True
     renumber = True
 
-    def __init__(self, config: LociConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.recent = self.share(config.recent, 8 / 29)
+    def setup(self) -> None:
+        self.recent = self.share(self.config.recent, 8 / 29)
         self.sink = self.share(None, 0, leaving=self.recent)
-        self.room = budget - self.sink - self.recent
-        if config.pins and config.pins >= self.room:
-            raise MemopsError(f"loci: {config.pins} pins leave no room in a bank of {self.room}. Raise the budget.")
+        self.room = self.budget - self.sink - self.recent
+        if self.config.pins and self.config.pins >= self.room:
+            raise MemopsError(f"loci: {self.config.pins} pins fill its bank of {self.room}. Raise the budget.")
 
     def choose(self, past: Past) -> Latents:
         held, first_recent = past.latents.tolist(), past.start - self.recent

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ...config import between
-from ..policy import DEFAULT_BUDGET, CachePolicy
+from ..policy import CachePolicy
 from ..views import Candidates
 
 
@@ -31,10 +31,9 @@ class MemFlow(CachePolicy):
     Config = MemFlowConfig
     needs_text = True
 
-    def __init__(self, config: MemFlowConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.recent = self.share(config.recent, 6 / 12)
-        self.sink = self.share(config.sink, 3 / 12, leaving=self.recent + 1)
+    def setup(self) -> None:
+        self.recent = self.share(self.config.recent, 6 / 12)
+        self.sink = self.share(self.config.sink, 3 / 12, leaving=self.recent + 1)
 
     def score(self, tokens: Candidates) -> Tensor:
         latents, stride = tokens.latents[:, 0], self.config.stride

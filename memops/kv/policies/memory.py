@@ -12,7 +12,7 @@ from ...memory import LatentShape, MemoryOperator
 from ...registry import create_operator
 from ...seeds import seeded
 from ...values import Cameras, Tokens
-from ..policy import DEFAULT_BUDGET, Latents
+from ..policy import Latents
 from ..views import Past
 from .archiving import ArchiveConfig, Archiving
 
@@ -48,11 +48,13 @@ class Memory(Archiving):
     Config = MemoryConfig
     needs_latents = True
 
-    def __init__(self, config: MemoryConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
+    def setup(self) -> None:
+        super().setup()
         memory = self._build(_PROBE_SHAPE)
         if list(memory.parameters()):
-            raise MemopsError(f"the memory {config.name} has weights, so it cannot serve as a policy: none is trained")
+            raise MemopsError(
+                f"the memory {self.config.name} has weights, so it cannot serve as a policy: none is trained"
+            )
         self.needs_depth = memory.needs_depth
 
     def _build(self, shape: LatentShape) -> MemoryOperator:

@@ -1,8 +1,6 @@
 """Rolling Sink, which replays the video's start."""
 
-from typing import Any
-
-from ..policy import DEFAULT_BUDGET, CachePolicy, Latents
+from ..policy import CachePolicy, Latents
 from ..views import Past
 
 
@@ -16,9 +14,8 @@ class RollingSink(CachePolicy):
 
     archive_on_host = False
 
-    def __init__(self, config: Any, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.sink = self.archive = budget
+    def setup(self) -> None:
+        self.sink = self.archive = self.budget
 
     def choose(self, past: Past) -> Latents:
         last_block = past.latents[past.ages <= past.block].tolist()

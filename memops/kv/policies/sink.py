@@ -3,7 +3,7 @@
 import attrs
 
 from ...config import between
-from ..policy import DEFAULT_BUDGET, CachePolicy, Latents
+from ..policy import CachePolicy, Latents
 from ..views import Past
 
 
@@ -26,11 +26,10 @@ class Sink(CachePolicy):
 
     Config = SinkConfig
 
-    def __init__(self, config: SinkConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.sink = self.share(config.sink, 1 / 3, leaving=1)
-        self.recent = max(budget - self.sink, 0)
-        self.renumber = config.renumber
+    def setup(self) -> None:
+        self.sink = self.share(self.config.sink, 1 / 3, leaving=1)
+        self.recent = max(self.budget - self.sink, 0)
+        self.renumber = self.config.renumber
 
     def choose(self, past: Past) -> Latents:
         return self.ends(past)

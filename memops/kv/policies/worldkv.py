@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ...config import between
-from ..policy import DEFAULT_BUDGET, Latents
+from ..policy import Latents
 from ..views import Past
 from .archiving import ArchiveConfig, Archiving
 
@@ -36,11 +36,11 @@ class WorldKV(Archiving):
 
     Config = WorldKVConfig
 
-    def __init__(self, config: WorldKVConfig, *, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(config, budget=budget)
-        self.recent = self.share(config.recent, 1 / 8)
-        self.sink = self.share(config.sink, 1 / 8, leaving=self.recent + 1)
-        self.renumber = config.renumber
+    def setup(self) -> None:
+        super().setup()
+        self.recent = self.share(self.config.recent, 1 / 8)
+        self.sink = self.share(self.config.sink, 1 / 8, leaving=self.recent + 1)
+        self.renumber = self.config.renumber
 
     def choose(self, past: Past) -> Latents:
         ends = self.ends(past)
