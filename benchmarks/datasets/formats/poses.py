@@ -105,7 +105,9 @@ def _sensor_beside(footage: Path | None) -> Path | None:
     if footage is None:
         return None
     folder = footage.resolve() if footage.is_dir() else footage.resolve().parent
-    return next((path for path in map(in_any_case, (folder / _SENSOR, folder.parent / _SENSOR)) if path.is_file()), None)
+    return next(
+        (path for path in map(in_any_case, (folder / _SENSOR, folder.parent / _SENSOR)) if path.is_file()), None
+    )
 
 
 def _to_body(path: Path) -> np.ndarray:
