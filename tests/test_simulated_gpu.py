@@ -14,7 +14,7 @@ from simulated.device import missing
 @pytest.mark.parametrize(
     "files",
     [
-        ["gpu_simulator.py", "gpu_components.py", "gpu_waits.py", "gpu_commands.py"],
+        ["gpu_simulator.py", "gpu_components.py", "gpu_waits.py", "gpu_policies.py", "gpu_commands.py"],
         ["gpu_memory_use.py", "gpu_causal.py"],
     ],
     ids=" ".join,
