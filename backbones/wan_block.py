@@ -98,21 +98,28 @@ def _as_attention_input(block: Any, rows: Rows) -> Tensor:
     return modulate(rows.tokens, shift, scale, block.norm1.eps).flatten(1, 2)
 
 
-def _attend_to_tokens(
-    attn: Any, x: Tensor, encoder_hidden_states: None = None, attention_mask: None = None, rotary_emb: Any = None
-) -> Tensor:
-    """Process `attn1`. The arguments' names are diffusers'."""
-    visit: Visit = rotary_emb
-    active = every = x.reshape(visit.batch, -1, x.shape[-1])
-    if visit.passive is not None:
-        every = torch.cat([_as_attention_input(visit.block, visit.passive), active], 1)
-    if getattr(attn, "fused_projections", False):
-        q, k, v = attn.to_qkv(every).chunk(3, -1)
-        q = q[:, -active.shape[1] :]
-    else:
-        q, k, v = attn.to_q(active), attn.to_k(every), attn.to_v(every)
-    mixed = visit.attention(_heads(attn, attn.norm_q(q)), _heads(attn, attn.norm_k(k)), _heads(attn, v))
-    return _output(attn, mixed, x.shape)
+class _TokensProcessor:
+    """The processor of `attn1`. Its arguments have diffusers' names, which older versions read from `__call__`."""
+
+    def __call__(
+        self,
+        attn: Any,
+        x: Tensor,
+        encoder_hidden_states: None = None,
+        attention_mask: None = None,
+        rotary_emb: Any = None,
+    ) -> Tensor:
+        visit: Visit = rotary_emb
+        active = every = x.reshape(visit.batch, -1, x.shape[-1])
+        if visit.passive is not None:
+            every = torch.cat([_as_attention_input(visit.block, visit.passive), active], 1)
+        if getattr(attn, "fused_projections", False):
+            q, k, v = attn.to_qkv(every).chunk(3, -1)
+            q = q[:, -active.shape[1] :]
+        else:
+            q, k, v = attn.to_q(active), attn.to_k(every), attn.to_v(every)
+        mixed = visit.attention(_heads(attn, attn.norm_q(q)), _heads(attn, attn.norm_k(k)), _heads(attn, v))
+        return _output(attn, mixed, x.shape)
 
 
 def _camera_term(visit: Visit) -> Tensor | None:
@@ -121,24 +128,31 @@ def _camera_term(visit: Visit) -> Tensor | None:
     return visit.camera_proj(visit.cameras.flatten(0, 1))
 
 
-def _attend_to_text(
-    attn: Any, x: Tensor, encoder_hidden_states: Any = None, attention_mask: None = None, rotary_emb: None = None
-) -> Tensor:
-    """Process `attn2`, and add the cameras.
+class _TextProcessor:
+    """The processor of `attn2`, which also adds the cameras.
 
     They enter between the two attentions, where diffusers' block has no step. So `x` arrives without its norm,
     which is applied here, after the cameras.
     """
-    visit: Visit = encoder_hidden_states
-    assert visit.text is not None
-    cameras = _camera_term(visit)
-    if cameras is not None:
-        x = x + cameras
-    normed = text_norm(visit.block)(x.float()).type_as(x).reshape(visit.batch, -1, x.shape[-1])
-    keys, values = text_keys(attn, visit.text) if isinstance(visit.text, Tensor) else visit.text
-    mixed = visit.text_attention(_heads(attn, attn.norm_q(attn.to_q(normed))), keys, values)
-    read = _output(attn, mixed, x.shape)
-    return read if cameras is None else read + cameras
+
+    def __call__(
+        self,
+        attn: Any,
+        x: Tensor,
+        encoder_hidden_states: Any = None,
+        attention_mask: None = None,
+        rotary_emb: None = None,
+    ) -> Tensor:
+        visit: Visit = encoder_hidden_states
+        assert visit.text is not None
+        cameras = _camera_term(visit)
+        if cameras is not None:
+            x = x + cameras
+        normed = text_norm(visit.block)(x.float()).type_as(x).reshape(visit.batch, -1, x.shape[-1])
+        keys, values = text_keys(attn, visit.text) if isinstance(visit.text, Tensor) else visit.text
+        mixed = visit.text_attention(_heads(attn, attn.norm_q(attn.to_q(normed))), keys, values)
+        read = _output(attn, mixed, x.shape)
+        return read if cameras is None else read + cameras
 
 
 def _cameras_alone(hidden_states: Tensor, encoder_hidden_states: Visit, *_: None) -> Tensor | int:
@@ -156,10 +170,10 @@ def steer(block: Any) -> None:
 
     An instance's own attributes hide its layers from `forward`, while its weights keep their names.
     """
-    vars(block.attn1)["processor"] = _attend_to_tokens
+    vars(block.attn1)["processor"] = _TokensProcessor()
     vars(block)["norm2"] = _unchanged
     if "attn2" in block._modules:
-        vars(block.attn2)["processor"] = _attend_to_text
+        vars(block.attn2)["processor"] = _TextProcessor()
     else:
         vars(block)["attn2"] = _cameras_alone
 

@@ -14,6 +14,7 @@ from diffusers import WanPipeline, WanTransformer3DModel
 from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
 from helpers import ROOT, random_frames, walk
 from peft import LoraConfig, get_peft_model_state_dict
+from peft.tuners import lora
 from test_attach import CLOSE, SHAPE, SIZE, SIZES, TARGETS, history, inputs, output, remembering
 
 from memops import Cameras, Frames, MemopsError, attach
@@ -126,6 +127,8 @@ def test_casting_that_has_rounded_the_added_weights_is_named():
 
 
 def add_lora(model, *targets):
+    if "patch_embedding" in targets and not hasattr(lora.layer, "Conv3d"):
+        pytest.skip("this peft cannot adapt a Conv3d")
     torch.manual_seed(2)
     model.add_adapter(LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False))
 
