@@ -66,7 +66,7 @@ class PolicyVideos(VideoMaker):
                 continue
             videos = [self._video(test, clip) for clip in group]
             spans = generation.chunks(mark, count, self.inputs.codec.stride, self.model.config.block)
-            with inference(self.model, self.job.device, self.bfloat16, self.compiled):
+            with inference(self.model, self.job.device, self.bfloat16, self.compiled):  # type: ignore[arg-type]
                 self._roll_out(videos, spans)
             for video in videos:
                 if video.clip in missing:
