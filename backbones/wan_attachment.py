@@ -205,6 +205,14 @@ class Attachment(nn.Module):
                 transformer, *inputs, return_dict=return_dict, attention_kwargs=attention_kwargs
             )
 
+        lora_scale = (attention_kwargs or {}).get("scale", 1.0)
+        sample = self._velocity(hidden_states, timestep, encoder_hidden_states, lora_scale)
+        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+
+    @torch.compiler.disable  # choosing frames cannot be traced. Blocks that were compiled one by one stay so.
+    def _velocity(self, hidden_states: Tensor, timestep: Tensor, text: Tensor, lora_scale: float) -> Tensor:
+        """Denoise diffusers' latents [B, C, L, H, W] with the memory."""
+        transformer = self._backbone.transformer
         noisy = hidden_states.transpose(1, 2)
         aim = self._aim_for(noisy, timestep)
         self.called_at = next(_calls)
@@ -212,13 +220,12 @@ class Attachment(nn.Module):
         if self._backbone.device != transformer.scale_shift_table.device:  # an offloaded model was never moved
             self.to(transformer.scale_shift_table.device)
             self._drop_reused()
-        with self._backbone.running(lora_scale=(attention_kwargs or {}).get("scale", 1.0)):
+        with self._backbone.running(lora_scale):
             aim = self._in_metres(aim)
             self._recall(aim)
-            prepared = self._prepare(aim, encoder_hidden_states, copies=len(noisy) // len(aim.actions))
+            prepared = self._prepare(aim, text, copies=len(noisy) // len(aim.actions))
             velocity = self._backbone.denoise(prepared, noisy, timestep.expand(len(noisy)))
-        sample = velocity.transpose(1, 2).contiguous()
-        return Transformer2DModelOutput(sample=sample) if return_dict else (sample,)
+        return velocity.transpose(1, 2).contiguous()
 
     def _in_metres(self, aim: _Aim) -> _Aim:
         """Show the ruler what it has not seen, and convert the aim. A history's unit is held once it is known."""

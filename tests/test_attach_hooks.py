@@ -284,6 +284,18 @@ def test_each_of_several_videos_gets_its_prompts_history_and_path(tiny_pipeline)
         generate(pipe, videos=3)
 
 
+@needs("compile_repeated_blocks")
+def test_the_model_can_be_compiled_whole_and_one_graph_serves_every_block():
+    model, graphs = wan(), []
+    with_memory(model, "recent")
+    wanted = output(model)
+    torch.compiler.reset()
+    assert torch.equal(output(torch.compile(model, backend="eager")), wanted)
+    model.compile_repeated_blocks(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    torch.testing.assert_close(output(model), wanted, **CLOSE)
+    assert len(graphs) == 1
+
+
 def test_hooks_on_blocks_and_their_attentions_run():
     model, called = wan(), []
     with_memory(model)
