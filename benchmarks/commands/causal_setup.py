@@ -85,7 +85,7 @@ class Setup:
         weights = signature(self.model.backbone.state_dict())
         self.digest = fingerprint(unstructure(self.model.config), weights, code, self.seed, self.device.type)
         """Of all that a video depends on, but for its policy and its inputs."""
-        with inference(self.model, self.device, bfloat16=True, compiled=computing.compile):
+        with inference(self.model, self.device, bfloat16=True, compiled=computing.compile):  # type: ignore[arg-type]
             self.model.codec.device = self.device
 
     def precision(self) -> AbstractContextManager[Any]:

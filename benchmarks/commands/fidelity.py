@@ -179,11 +179,12 @@ class _Bench:
         missing, history = self.missing(caption), None
         for row in dict.fromkeys([FULL, *missing]):
             named, seed = self.rows[row]
-            options = {"seed": seed, "clip": caption, "text": text[None], "length": self.length}
             with self.setup.precision():
-                measured, made = _measure(
-                    CausalRollout(self.setup.model, named.policy, **options), self.blocks, history
+                rollout = CausalRollout(
+                    self.setup.model, named.policy, seed=seed, clip=caption, text=text[None], length=self.length
                 )
+                measured, made = _measure(rollout, self.blocks, history)
+            del rollout  # or two caches would be held at once
             history = history or made
             if row in missing:
                 write_json(self._path(caption, row), unstructure(measured))
@@ -205,8 +206,8 @@ def fidelity(
     """
     if unknown := options.keys() - causal_setup.OPTIONS:
         raise MemopsError(f"unknown option '{min(unknown)}'. {suggest(min(unknown), causal_setup.OPTIONS)}")
-    is_file = isinstance(captions, str | Path)
-    lines = list(dict.fromkeys(read_captions(Path(str(captions)).expanduser()) if is_file else captions))
+    given = read_captions(Path(captions).expanduser()) if isinstance(captions, str | Path) else captions
+    lines = list(dict.fromkeys(given))
     if not lines:
         raise MemopsError(f"{captions}: holds no caption. Write one on each line.")
     setup = Setup(checkpoint, options, budget=DEFAULT_BUDGET)

@@ -111,7 +111,8 @@ def _from_text(model: CausalModel, options: Mapping[str, Any]) -> Script:
     given = None
     if "image" in options:
         image = Image.fromarray(camera_path.image_pixels(options["image"]).numpy())
-        given = torch.stack(list(model.codec.encode([np.array(ImageOps.fit(image, config.size[::-1]))])))
+        cropped = torch.from_numpy(np.array(ImageOps.fit(image, config.size[::-1])))
+        given = torch.stack(list(model.codec.encode([cropped])))
 
     starts = block_starts(model, frames, given=0 if given is None else len(given))
     later = options.get("caption_at", ())
