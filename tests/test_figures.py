@@ -14,6 +14,7 @@ from scored_rows import COLUMNS, row, table
 from benchmarks.datasets.base import ClipOptions, WorldConfig
 from benchmarks.datasets.worlds.clips import RoomWorld
 from benchmarks.report import formats, publish, tables, views
+from benchmarks.report.cells import Line, Table
 from benchmarks.report.charts import drawing, path_map, scores
 from benchmarks.report.comparison import Comparison
 from benchmarks.report.grouping import sections
@@ -111,7 +112,9 @@ def test_the_latex_compiles_as_it_is_and_inside_a_paper(tmp_path, alone):
     results = table(row("good", 30, uses_depth=True), *(row(name, 10) for name in AWKWARD), row("mean", 9, "control"))
     results.baseline = "mean"
     built = list(tables.build(results))
-    (tmp_path / "tables.tex").write_text(text := formats.latex(built * (30 if alone else 1)), encoding="utf-8")
+    wide = Line("wide", {str(column): built[0].lines[0].cells["PSNR ↑"] for column in range(10)})
+    built[1:1] = [Table("Wide", [wide], [])]
+    (tmp_path / "tables.tex").write_text(text := formats.latex(built * (20 if alone else 1)), encoding="utf-8")
     paper = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}\input{tables}"
     (tmp_path / "paper.tex").write_text(paper + r"\message{the paper goes on}\end{document}")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "tables" if alone else "paper"]

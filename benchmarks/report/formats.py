@@ -35,6 +35,8 @@ _LATEX = {
         "≈": r"$\approx$",
     },
 }
+_LATEX_COLUMNS = 5
+"""With more, intervals go under their means, or the table would shrink past reading."""
 _LATEX_KNOWS = "ßøØæÆœŒłŁ°·±µ§‘’“”—…"
 _LATEX_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u0327"
 _LATIN_1_ENDS = "\u00ff"
@@ -132,10 +134,15 @@ def latex(tables: Sequence[Table]) -> str:
         escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", one_line(text))))
         return re.sub(r"(?<=[-!?])(?=[-`])", "{}", escaped)  # or -- would become a dash
 
-    def number(cell: Cell) -> str:
+    def number(cell: Cell, stacked: bool) -> str:
         text = plain(cell.text).replace("-", "$-$") if cell.value else "--"
-        span = rf" {{\scriptsize {cell.span.replace('-', '$-$')}}}" if cell.span else ""
-        return (rf"\textbf{{{text}}}" if cell.best else text) + span
+        text = rf"\textbf{{{text}}}" if cell.best else text
+        if not cell.span:
+            return text
+        span = rf"{{\scriptsize {cell.span.replace('-', '$-$')}}}"
+        return (
+            rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{text}\\[-3pt]{span}\end{{tabular}}" if stacked else f"{text} {span}"
+        )
 
     lines = [_LATEX_OPENING]
     for table in tables:
@@ -146,7 +153,8 @@ def latex(tables: Sequence[Table]) -> str:
         for place, line in enumerate(table.lines):
             if place and line.control and not table.lines[place - 1].control:
                 lines.append(r"\midrule")
-            lines.append(" & ".join([plain(line.name), *map(number, table.cells(line))]) + r" \\")
+            numbers = [number(cell, len(table.columns) > _LATEX_COLUMNS) for cell in table.cells(line)]
+            lines.append(" & ".join([plain(line.name), *numbers]) + r" \\")
         lines += [r"\bottomrule\end{tabular}}\par\smallskip"]
         lines += [rf"\parbox{{\linewidth}}{{\footnotesize {plain(' '.join(table.notes))}}}"]
         lines += [r"\end{table*}\memopsnext", ""]
