@@ -67,7 +67,7 @@ def test_the_keys_are_those_that_lead_along_the_path():
 def test_absences_are_spread_from_short_to_long_and_come_from_the_seed():
     found = clips(24)
     away = np.unique([pair.away for clip in found for pair in clip.revisits])
-    assert away[0] <= 12 and away[-1] > 80
+    assert away[0] < 12 and away[-1] > 80
     assert (away[1:] / away[:-1]).max() < 1.5
     assert len({clip.revisits[0].first for clip in found}) > 12
     digests = [clip.digest for clip in found[:3]]

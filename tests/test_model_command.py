@@ -87,7 +87,11 @@ def test_videos_made_elsewhere_score_as_the_same_program_does_here(tmp_path, wit
     (tmp_path / "photos").mkdir()
     Image.fromarray(scripted.panoramas()[0].numpy()).save("photos/hall.png")
     clips = [*LOOPS, *sets(data__images="photos", world__test_clips=2)]
+    draft = tmp_path / "inputs/.draft-left-by-a-kill"
+    draft.parent.mkdir()
+    draft.touch()
     assert mind("export", *clips, "--form", "lingbot:height=48:width=80", "--out", "inputs") == 0
+    assert not draft.exists()
     assert mind(*clips, *command("lingbot"), "--out", "here") == 0
     assert mind("export", *clips, "--out", "inputs") == 2 and "already holds an export" in errors(capsys)[-1]
 
@@ -187,10 +191,12 @@ def test_one_image_is_enough_for_mind_and_not_for_the_suite(exported, tmp_path, 
     assert on_suite.row("watches", task="gap").metrics["psnr"] > 5
 
 
-def test_our_own_memories_run_on_loops(tmp_path, without_charts):
+def test_our_own_memories_and_policies_run_on_loops(tmp_path, without_charts):
     short = sets(world__train_clips=2, world__context=10, world__future=4, world__test_clips=1, data__frames=25)
-    assert mind("--data", "loops", *short, "--memory", "mosaic", "--steps", 1, "--out", tmp_path) == 0
-    assert 0 <= rows(tmp_path)["mosaic"]["metrics"]["consistency"] < 0.3
+    assert mind("--data", "loops", *short, "--memory", "mosaic", "--steps", 1, "--out", tmp_path / "memory") == 0
+    assert 0 <= rows(tmp_path / "memory")["mosaic"]["metrics"]["consistency"] < 0.3
+    assert mind("--data", "loops", *short, "--policy", "full", "--out", tmp_path / "policy") == 0
+    assert rows(tmp_path / "policy")["policy:full"]["clips"][0]["pairs"][0]["likeness"] > 0.3
 
 
 def test_the_report_of_a_function_flags_it_and_shows_its_worst_pairs_first(tmp_path):

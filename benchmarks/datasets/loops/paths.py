@@ -60,7 +60,7 @@ class Compass:
 
     def least_away(self, kind: str) -> int:
         """Estimate for how many frames the middle of the place is out of view on that path."""
-        return self.view + 2 * self.place if kind == "back" else self.circle - self.view
+        return self.view + self.place if kind == "back" else self.circle - self.view
 
 
 @attrs.frozen
@@ -100,7 +100,7 @@ def route(rng: np.random.Generator, compass: Compass, kind: str, frames: int, ab
     if kind == "back":
         way, homeward = -1, stop - compass.view
         # A halt on the way out alone, so that no video played backwards meets the place at the right time.
-        halt = stop - compass.view // 2
+        halt = compass.view + compass.place
         outward[halt:halt] = [0] * compass.place
     else:
         way, homeward = 1, compass.circle - stop + compass.view + compass.place
