@@ -101,6 +101,10 @@ def test_photographs_are_cropped_captioned_and_meet_every_kind_of_return(tmp_pat
     assert all(clip.context().amin(3).max() < 20 for clip in found), "the white is cropped away"
     assert len({(clip.caption, clip.revisits[0].kind) for clip in found}) == 9
     assert float(found[0].cameras.intrinsics[0, 0, 0]) == pytest.approx(0.5 / np.tan(np.radians(35)))
+    for encoding in ("utf-16", "utf-16-le"):
+        (tmp_path / "c.txt").write_text("A lake.", encoding=encoding)
+        with pytest.raises(MemopsError, match=r"c\.txt: is not UTF-8"):
+            clips(images=str(tmp_path))
 
 
 @pytest.mark.parametrize(

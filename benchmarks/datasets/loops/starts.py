@@ -40,9 +40,12 @@ def _caption(photograph: Path) -> str | None:
     if path is None:
         return None
     try:
-        return " ".join(read_bytes(path, _MOST_CAPTION_BYTES).decode("utf-8-sig").split()) or None
+        text = read_bytes(path, _MOST_CAPTION_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise MemopsError(f"{path}: is not UTF-8 text. Save the caption as UTF-8.") from None
+        text = None
+    if text is None or "\0" in text:  # no program takes a NUL in an argument
+        raise MemopsError(f"{path}: is not UTF-8 text. Save the caption as UTF-8.")
+    return " ".join(text.split()) or None
 
 
 def _photograph(path: Path, size: Size, fov: float) -> Start:
