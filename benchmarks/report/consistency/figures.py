@@ -32,7 +32,7 @@ def _draw(groups: Groups, styles: Styles, kind: str, axes: Axes) -> None:
         own = [[pair for pair in clip.pairs or () if pair.kind == kind] for clip in findings.clips(rows)]
         if any(own):
             marker = "." if rows[0].is_control else "o"
-            look = styles[name] | {"marker": marker, "markersize": 4, "clip_on": False}
+            look: dict[str, Any] = styles[name] | {"marker": marker, "markersize": 4, "clip_on": False}
             axes.plot(*_curve([pairs for pairs in own if pairs]), label=name, gid="named", **look)
     times = [pair.seconds for rows in groups.values() for pair in findings.pairs(rows)]
     axes.set(xscale="log", xlim=(0.9 * min(times), 1.1 * max(times)), ylim=(-0.03, 1.03))
