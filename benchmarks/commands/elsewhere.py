@@ -126,8 +126,8 @@ def score_videos(request: Request, videos: Path, name: str) -> Results:
     manifest = Manifest.load(folder)
     digest = checked_digest(videos, {clip.name: clip.frames for clip in manifest.clips})
     model = (MadeElsewhere, attrs.asdict(manifest.form) | {"videos": str(videos), "digest": digest, "label": name})
-    exported = {"data": manifest.data, "preset": manifest.preset, "perspective": manifest.perspective}
-    plan = make_plan(attrs.evolve(request, **exported, settings=manifest.settings, model=[model]))
+    exported = attrs.evolve(request, data=manifest.data, preset=manifest.preset, perspective=manifest.perspective)
+    plan = make_plan(attrs.evolve(exported, settings=manifest.settings, model=[model]))
     digests = {clip.name: clip.digest for clip in plan.splits.tests[MEMORY_TEST]}
     if digests != {clip.name: clip.digest for clip in manifest.clips}:
         raise MemopsError(

@@ -42,7 +42,7 @@ def _write_lingbot(shot: Shot, folder: Path) -> Path:
 def _write_worldplay(shot: Shot, folder: Path) -> Path:
     """Write a pose for each latent. HY-WorldPlay takes the image to be twice the size of the principal point."""
     height, width = shot.size
-    poses = {}
+    poses: dict[str, dict[str, list]] = {}
     for frame in range(0, len(shot), _WORLDPLAY_STRIDE):
         fx, fy, _, _ = shot.intrinsics[frame].tolist()
         lens = [[fx, 0.0, width / 2], [0.0, fy, height / 2], [0.0, 0.0, 1.0]]

@@ -67,7 +67,7 @@ def pooled(clips: Sequence[ClipScores]) -> dict[str, float]:
         for network, video in (clip.distances or {}).items():
             if video.baseline - video.short > _LEAST_RANGE:
                 videos[network][video.kind].append(video)
-    scores = {}
+    scores: dict[str, float] = {}
     for network, kinds in videos.items():
         gains, ratios = zip(*map(_gain_and_nmr, kinds.values()))
         scores |= {f"{network}_gain": fmean(gains), f"{network}_nmr": fmean(ratios)}
