@@ -55,9 +55,8 @@ def test_the_tutorial_goes_from_a_first_run_to_a_papers_table(tmp_path, monkeypa
     assert "closest (2)" in table and "context-as-memory (2)" in table
 
 
-def test_the_reference_is_what_the_code_says():
-    stale = [path.name for path, text in make_reference.pages().items() if path.read_text(encoding="utf-8") != text]
-    assert stale == [], "run: python -m docs.make_reference"
+def test_the_settings_page_is_what_the_code_says():
+    assert make_reference.PAGE.read_text(encoding="utf-8") == make_reference.page(), "run python -m docs.make_reference"
 
 
 @pytest.mark.parametrize("real", [False, True])

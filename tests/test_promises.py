@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import memops
 from benchmarks.mind import cli
 from benchmarks.planning import spec
-from memops import Cameras, MemopsError, Rollout, WorldModel, geometry
+from memops import Cameras, MemopsError, Rollout, WorldModel, geometry, kv
 from memops.registry import registry
 
 FORMAT_1 = DATA / "format-1"
@@ -34,7 +34,9 @@ def surface():
     public = {name: getattr(memops, name) for name in memops.__all__ if name not in ("testing", "hookimpl", "harness")}
     public |= {f"harness.{name}": getattr(memops.harness, name) for name in memops.harness.__all__}
     public |= {f"geometry.{name}": getattr(geometry, name) for name in geometry.__all__}
-    for name, thing in (public | {"testing.check_operator": memops.testing.check_operator}).items():
+    public |= {f"testing.{name}": getattr(memops.testing, name) for name in memops.testing.__all__}
+    public |= {f"kv.{name}": getattr(kv, name) for name in kv.__all__ if name not in memops.__all__}
+    for name, thing in public.items():
         yield from [name] if name in ("MemopsError", "Embed") else arguments(name, thing)
         for base in (
             base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith(("memops", "benchmarks"))
