@@ -150,6 +150,9 @@ class Wan(Backbone):
     def repeated_blocks(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
+    def self_attention_layers(self) -> Sequence[nn.Module]:
+        return [block.attn1 for block in self.blocks]
+
     def encode_text(self, captions: Sequence[str]) -> list[Tensor] | None:
         if not self.config.text_width:
             return None

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
@@ -14,6 +16,8 @@ Backend = Literal["auto", "xformers", "sdpa"]
 _ROTARY_BASE = 10000
 _HOPPER = (9, 0)
 """On an H100, torch's own choice of kernel was 1.7 times as fast as FlashAttention 2, which xformers may force."""
+watcher: ContextVar[Callable[[Tensor, Tensor], Tensor | None] | None] = ContextVar("watcher", default=None)
+"""If set, it is shown the queries and keys of each unmasked call of `attend`, and may return a mask for that call."""
 
 
 def _why_not_xformers(device: torch.device, dtype: torch.dtype, head_width: int, backward: bool) -> str | None:
@@ -71,6 +75,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, backend: Backend = "auto", mask: Ten
     compiled code, the kernel is torch's. Otherwise `choose_kernel` decides.
     """
     q, k = q.to(v.dtype), k.to(v.dtype)
+    if mask is None and not torch.compiler.is_compiling() and (watch := watcher.get()):
+        mask = watch(q, k)
     if mask is None and not torch.compiler.is_compiling():
         backward = q.requires_grad or k.requires_grad or v.requires_grad
         if choose_kernel(backend, v.device, v.dtype, v.shape[-1], backward) == "xformers":

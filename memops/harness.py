@@ -9,6 +9,7 @@ _MODULES = {
     "train": "benchmarks.commands.api",
     "evaluate": "benchmarks.commands.api",
     "generate": "benchmarks.commands.api",
+    "look": "benchmarks.commands.look",
     "fidelity": "benchmarks.commands.fidelity",
     "load_clips": "benchmarks.commands.api",
     "load_results": "benchmarks.commands.api",

@@ -73,6 +73,10 @@ class Backbone(Component, nn.Module, ABC):
         """The modules to shard, recompute and compile one by one."""
         return ()
 
+    def self_attention_layers(self) -> Sequence[nn.Module]:
+        """List the modules in which targets meet the memory's tokens through `attend`, so that `look` can watch."""
+        return ()
+
     def encode_text(self, captions: Sequence[str]) -> list[Tensor] | None:
         """An embedding [tokens, channels] a caption, or None for a backbone that reads no text."""
         return None
@@ -137,7 +141,7 @@ class Evidence:
 
 
 class Objective(Component, nn.Module, ABC):
-    """A training-only loss. It is never built for inference, nor saved in a checkpoint."""
+    """A training-only loss. It is never built for a rollout."""
 
     frames: ClassVar[Literal["history", "target"]] = "history"
     """Whose features it needs: one random history frame's, or the targets'."""
@@ -151,6 +155,13 @@ class Objective(Component, nn.Module, ABC):
     @abstractmethod
     def forward(self, evidence: Evidence) -> Tensor:
         """The weighted loss, a scalar."""
+
+    def predict(self, evidence: Evidence) -> Tensor:
+        """Predict the teacher's features [B, T, h, w, c] without reading them.
+
+        An objective that defines this is saved beside the checkpoint, and `look` shows its prediction.
+        """
+        raise NotImplementedError
 
 
 @attrs.frozen(eq=False)

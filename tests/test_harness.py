@@ -35,7 +35,7 @@ def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_
 
     def sampling(rollouts, chunks):
         config = rollouts[0].model.config
-        seen[config.memory.name] += [(digest([chunk.latents]), config.sampler) for chunk in chunks]
+        seen[config.memory.name] += [(digest([chunk.noisy.latents]), config.sampler) for chunk in chunks]
         return sample(rollouts, chunks)
 
     monkeypatch.setattr(Learner, "forward", training)

@@ -192,3 +192,8 @@ def test_the_guide_builds_a_policy_in_under_fifteen_lines_that_beats_the_window(
     assert mind(*command, "--metrics", "psnr", *sets(world__test_clips=2)) == 0
     found = rows(tmp_path / "runs/facing")
     assert found["policy:facing"]["metrics"]["psnr"] > found["policy:window"]["metrics"]["psnr"] + 2
+
+
+def test_a_setting_that_no_policys_model_would_take_is_refused(tmp_path, capsys):
+    assert mind("--policy", "window", "--set", "sampler.steps=4", "--out", tmp_path) == 2
+    assert "sampler settings are for memories' models" in errors(capsys)[0]

@@ -1,5 +1,6 @@
 """Train a model that ships with the package again."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ from ..datasets.base import TRAIN
 from ..datasets.clip import Clip
 from ..support.progress import bar, track
 from ..training import causal
-from .api import load_clips
+from .api import load_clips, train
+
+MEMORY_RECIPE = {"train.steps": 1600, "world.train_clips": 1000}
+"""What both memories' starters change in the `cpu` preset."""
 
 CAUSAL = CausalConfig(
     backbone={
@@ -58,3 +62,15 @@ def train_causal(out: Path, settings: Mapping[str, Any]) -> CausalModel:
         causal.train(model, encoded, recipe, report)
     model.save_pretrained(out)
     return model
+
+
+def train_memory(name: str, out: Path, settings: Mapping[str, Any]) -> None:
+    """Train the starter of a memory as a run on `room` would, for longer, and copy its checkpoint to `out`.
+
+    The run is kept beside `out` until it is done, so that a stopped command goes on.
+    """
+    work = out.with_name(f"{out.name}-training")
+    train(name, settings=MEMORY_RECIPE | dict(settings), out=work)
+    (checkpoint,) = work.glob("rows/*/seed-*/checkpoint")
+    shutil.copytree(checkpoint, out, dirs_exist_ok=True)
+    shutil.rmtree(work)

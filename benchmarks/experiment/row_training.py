@@ -10,6 +10,7 @@ from ..provenance.parts import Provenance
 from ..support.messages import log
 from ..support.progress import bar
 from ..training import stage
+from ..training.checkpoint import Heads
 from ..training.trackers import tracking
 from .row_folder import RowFolder
 from .row_provenance import GENERATION
@@ -50,17 +51,20 @@ def _make_checkpoint(experiment: Experiment, row: PlannedRow, folder: RowFolder)
         ):
             yield Monitor(experiment, row, current_model, progress, trackers)
 
-    model: WorldModel | None
     if twin := _trained_alike(experiment, row):
         log.info(f"{title}: reusing the same training from {twin.path}")
-        model, record = trained_model(experiment, row, twin), twin.record()
+        record = twin.record()
+        assert record is not None
+        trained = stage.Trained(trained_model(experiment, row, twin), record, Heads.load(twin.checkpoint))
     else:
-        model, record = stage.train(experiment.training(row), cluster, folder.snapshot, watching)
+        trained = stage.train(experiment.training(row), cluster, folder.snapshot, watching)
     with cluster.together():
         if cluster.is_main:
-            assert model is not None and record is not None
-            model.save_pretrained(folder.checkpoint)
-            folder.save_record(record)
+            assert trained.model is not None
+            trained.model.save_pretrained(folder.checkpoint)
+            if trained.heads:
+                trained.heads.save(folder.checkpoint)
+            folder.save_record(trained.record)
 
 
 def train(experiment: Experiment, row: PlannedRow) -> None:

@@ -18,6 +18,8 @@ COMMANDS = {
     "score": "score any model's predictions",
     "recall": "measure what each memory keeps, with no training",
     "generate": "make a video from an image or a clip, along keys or poses, or from a caption",
+    "walk": "steer through a room in a browser, beside models that must remember it",
+    "look": "show what each generated frame attended to, in any memory or policy",
     "fidelity": "score how closely cache policies follow the whole cache, on a public causal model",
     "report": "merge runs into one report",
     "list": "show every memory, data set, metric and other component",

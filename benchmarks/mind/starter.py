@@ -1,12 +1,14 @@
 """Train a model that ships with the package again."""
 
+import functools
 from argparse import ArgumentParser, Namespace
 
-from ..commands.starter import train_causal
+from ..commands.starter import train_causal, train_memory
 from ..planning.request import assignment
 from . import flags
 
-_STARTERS = {"causal": train_causal}
+_STARTERS = {name: functools.partial(train_memory, name) for name in ("gim", "context-as-memory")}
+_STARTERS["causal"] = functools.partial(train_causal)
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -10,6 +10,7 @@ import attrs
 
 import memops
 from memops import MemopsError, load_plugin
+from memops.causal import published
 from memops.causal.model import is_causal
 from memops.component import Component
 from memops.config import Choice
@@ -103,6 +104,11 @@ def _adopt_classes(request: Request, changes: Tree) -> None:
 
 def _trained_models(request: Request, perspective: str | None) -> tuple[Checkpoint | None, CausalCheckpoint | None]:
     """Read the model that memories start from, and the one that policies share."""
+    if request.checkpoint and published.is_published(request.checkpoint):
+        raise MemopsError(
+            f"{request.checkpoint}: a public causal model has no cameras, so it cannot follow a clip's path. "
+            "Score policies on it with the command fidelity, or make a video with generate."
+        )
     folder = checkpoints.locate(request, perspective) if request.checkpoint else None
     if folder and (is_causal(folder) or (request.policy and not request.memory)):
         return None, CausalCheckpoint.read(str(request.checkpoint), folder)
@@ -163,6 +169,11 @@ def _rows(request: Request, found: Resolved) -> tuple[list[PlannedRow], list[str
     planned, lost = rows.memory_rows(_memories(request, found), spec, trained)
     skipped: list[str] = []
     if found.causal:
+        if not planned and (unused := sorted(request.changes().keys() & {"sampler", "backbone"})):
+            raise MemopsError(
+                f"the {unused[0]} settings are for memories' models, and this run has none. Policies run on "
+                f"{found.causal.name} as it was saved; to change it, save a copy from CausalModel.with_settings."
+            )
         policies, skipped = policy_rows(request.policy or [found.causal.config.policy], spec, found.causal)
         planned += policies
     planned += model_rows(request.model, spec)

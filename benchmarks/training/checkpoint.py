@@ -6,8 +6,11 @@ import attrs
 from torch import Tensor
 
 from memops import Codec, MemopsError, WorldModel
+from memops.config import Choice, unstructure
 from memops.model import ModelConfig, read_config
-from memops.storage import load_strictly
+from memops.storage import atomic, load_strictly, read_tensors, save_tensors
+
+_HEADS = "objectives.safetensors"
 
 
 @attrs.frozen
@@ -60,3 +63,25 @@ class RowModel:
         stored, _ = read_config(folder)  # a pretrained base has replaced the sizes that the settings give
         config = attrs.evolve(stored, sampler=self.config.sampler, base=self.config.base)
         return WorldModel.restored(config, folder, released=False, codec=codec)
+
+
+@attrs.frozen(eq=False)
+class Heads:
+    """The trained objectives that can predict their teacher's features, kept beside a checkpoint for `look`."""
+
+    choices: tuple[Choice, ...]
+    teacher: Choice
+    weights: dict[str, Tensor]
+    """Each under its objective's name, as in "geometry.out.weight"."""
+
+    def save(self, checkpoint: Path) -> None:
+        notes = {"objectives": unstructure(list(self.choices)), "teacher": unstructure(self.teacher)}
+        with atomic(checkpoint / _HEADS) as draft:
+            save_tensors(draft, self.weights, notes)
+
+    @classmethod
+    def load(cls, checkpoint: Path) -> "Heads | None":
+        if not (checkpoint / _HEADS).exists():
+            return None
+        weights, notes = read_tensors(checkpoint / _HEADS)
+        return cls(tuple(Choice(**choice) for choice in notes["objectives"]), Choice(**notes["teacher"]), weights)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import attrs
+from torch import nn
 
 from memops import Objective, Teacher, WorldModel, seeds
 from memops.config import Choice
@@ -14,7 +15,7 @@ from memops.registry import create, registry
 from ..datasets.clip import Clip, latent_count
 from ..datasets.habits import recorded
 from . import loop
-from .checkpoint import RowModel
+from .checkpoint import Heads, RowModel
 from .config import TrainConfig
 from .inputs import Inputs
 from .processes import Cluster
@@ -33,6 +34,15 @@ class Training:
     objectives: tuple[Choice, ...]
     clips: Sequence[Clip]
     inputs: Inputs
+
+
+@attrs.frozen(eq=False)
+class Trained:
+    """Only the main process is sure to get the `model` and the `heads`."""
+
+    model: WorldModel | None
+    record: loop.Record
+    heads: Heads | None = None
 
 
 def long_enough(clips: Sequence[Clip], stride: int, chunk: int) -> list[Clip]:
@@ -77,15 +87,23 @@ def _prepare(job: Training, cluster: Cluster) -> tuple[Learner, Samples]:
     return learner, Samples(encoded, job.config, chunk, inputs.codec.stride, job.model.seed)
 
 
+def _heads(job: Training, learner: Learner, cluster: Cluster) -> Heads | None:
+    kept = [own for own in job.objectives if type(learner.objectives[own.name]).predict is not Objective.predict]  # type: ignore[attr-defined]
+    if not kept or job.inputs.teacher is None:
+        return None
+    predicting = nn.ModuleDict({choice.name: learner.objectives[choice.name] for choice in kept})
+    return Heads(tuple(kept), job.inputs.teacher, cluster.unsharded(predicting.state_dict()))
+
+
 def train(
     job: Training,
     cluster: Cluster,
     snapshot: Path,
     watching: Callable[[CurrentModel], AbstractContextManager[loop.Watcher]],
-) -> tuple[WorldModel | None, loop.Record]:
-    """Train to the last step, going on from the `snapshot` if there is one. Only the main process gets the model."""
+) -> Trained:
+    """Train to the last step, going on from the `snapshot` if there is one."""
     if not job.config.steps:
-        return job.model.initial(job.inputs.codec), loop.Record()
+        return Trained(job.model.initial(job.inputs.codec), loop.Record())
     learner, samples = _prepare(job, cluster)
 
     def current_model() -> WorldModel | None:
@@ -102,5 +120,5 @@ def train(
         record = loop.train(learner, samples, cluster, snapshot, watcher)
     if (model := current_model()) is not None:
         start = job.model.checkpoint
-        model.trained_on = recorded(job.clips, model.config.perspective, start and start.folder)
-    return model, record
+        model.trained_on = recorded(job.clips, model.config.perspective, start.folder if start else None)
+    return Trained(model, record, _heads(job, learner, cluster))

@@ -58,7 +58,7 @@ class Geometry(Objective):
         """[B, T, h · w, 6]: the origin and unit direction through each of the teacher's patches."""
         return torch.cat(rays(cameras.relative_to(origin), cell_centres(*self.grid)), -1)
 
-    def forward(self, evidence: Evidence) -> Tensor:
+    def predict(self, evidence: Evidence) -> Tensor:
         queries = self.rays(evidence.cameras, evidence.origin).flatten(0, 1)
         x = self.ray_mlp(queries) + self.grid_embedding  # Eq. 11
         memory = self.memory_proj(evidence.memory.values.to(self.grid_embedding))
@@ -67,7 +67,10 @@ class Geometry(Objective):
         normed = self.norm_self(x)
         x = x + self.self_attention(normed, normed)
         x = x + self.ffn(self.norm_ffn(x))
-        predicted = self.out(self.norm_out(x)).float()
+        return self.out(self.norm_out(x)).float().view(*evidence.cameras.times.shape, *self.grid, -1)
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        predicted = self.predict(evidence)
         assert evidence.features is not None
         wanted = like(evidence.features.detach(), predicted).reshape_as(predicted)
         return self.config.weight * (1 - F.cosine_similarity(predicted, wanted, dim=-1).mean())  # Eq. 14
