@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from memops import Backbone, Cameras, Chunk, MemopsError, Tokens
-from memops.attention import RMSNorm, attend
-from memops.flow import TIMESTEPS
+from memops.files.storage import load_strictly
 from memops.geometry import cell_centres
 from memops.interfaces import LatentShape
-from memops.layers import BEARING, CameraLinear, without_autocast
-from memops.storage import load_strictly
-from memops.transfer import upload
+from memops.nn.attention import RMSNorm, attend
+from memops.nn.flow import TIMESTEPS
+from memops.nn.layers import BEARING, CameraLinear, without_autocast
+from memops.nn.transfer import upload
 from memops.values import grid_positions
 
 from . import wan_pipeline, wan_positions

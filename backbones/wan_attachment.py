@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from memops import Cameras, Chunk, Frames, MemopsError, Tokens, WorldModel, seeds
-from memops.calls import check_target
-from memops.checks import check_actions
 from memops.config import Choice, differences, structure, unstructure
+from memops.files.storage import check_format, load_strictly, read_tensors, write_tensors
+from memops.guards.calls import check_target
+from memops.guards.checks import check_actions
 from memops.interfaces import Size
 from memops.model import ModelConfig
 from memops.registry import configure
-from memops.storage import check_format, load_strictly, read_tensors, write_tensors
 
 from . import wan_hooks
 from .wan import Layout

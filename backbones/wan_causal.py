@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from memops import Cameras
-from memops.attention import attend
 from memops.causal.model import Pasts
-from memops.flow import TIMESTEPS
 from memops.interfaces import LatentShape
 from memops.kv import CachePolicy, KVCache, shift_in_time
+from memops.nn.attention import attend
+from memops.nn.flow import TIMESTEPS
 from memops.values import grid_positions
 
 from . import wan_pipeline, wan_relative

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from memops import Cameras, Chunk, MemopsError, Tokens
-from memops.attention import Backend
 from memops.config import between
 from memops.geometry import CAMERA_FEATURES, cell_centres, pose_features, ray_features, unreal_pose_features
-from memops.layers import without_autocast
-from memops.transfer import upload
+from memops.nn.attention import Backend
+from memops.nn.layers import without_autocast
+from memops.nn.transfer import upload
 
 from .wan_positions import projections
 

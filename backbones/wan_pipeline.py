@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memops import MemopsError, hub
-from memops.release import FIRST_DIFFUSERS_WITH_WAN, WAN
-from memops.storage import read_json
+from memops import MemopsError
+from memops.files import hub
+from memops.files.release import FIRST_DIFFUSERS_WITH_WAN, WAN
+from memops.files.storage import read_json
 
 from .wan_conditions import WanConfig
 

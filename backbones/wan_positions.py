@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memops import Cameras
-from memops.attention import rotary, rotary_pairs, rotate
-from memops.layers import without_autocast
-from memops.transfer import upload
+from memops.nn.attention import rotary, rotary_pairs, rotate
+from memops.nn.layers import without_autocast
+from memops.nn.transfer import upload
 
 from .wan_block import KeysValues, SelfAttention
 

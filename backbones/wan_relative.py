@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memops import Cameras, MemopsError
-from memops.attention import attend, rotate
 from memops.causal.model import Pasts
 from memops.geometry import CAMERA_FEATURES, cell_centres, ray_features
 from memops.kv import Held, KVCache
-from memops.layers import BEARING, DIRECTION
-from memops.transfer import upload
+from memops.nn.attention import attend, rotate
+from memops.nn.layers import BEARING, DIRECTION
+from memops.nn.transfer import upload
 
 Grid = tuple[int, int]
 KeysValues = tuple[Tensor, Tensor]

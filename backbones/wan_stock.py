@@ -16,7 +16,7 @@ from typing_extensions import Self
 from memops import MemopsError
 from memops.config import structure
 from memops.interfaces import LatentShape
-from memops.transfer import upload
+from memops.nn.transfer import upload
 
 from . import wan_hooks, wan_pipeline
 from .wan import Wan

@@ -55,11 +55,12 @@ def _table(cls: type, section: str, keys: Any = None) -> Iterator[str]:
     yield from ("| Key | Default | Presets | Meaning |", "|---|---|---|---|")
     for key, field in attrs.fields_dict(cls).items():
         if keys is None or key in keys:
+            default = _value(field.default.factory() if isinstance(field.default, attrs.Factory) else field.default)
             values = {name: _value(own[key]) for name, own in chosen.items() if key in own}
             if values.get("cpu-long") == values.get("cpu"):
                 values.pop("cpu-long", None)
-            presets = ", ".join(f"{name} {value}" for name, value in values.items() if value != _value(field.default))
-            yield f"| `{key}` | {_value(field.default)} | {presets} | {docs[key]} |"
+            presets = ", ".join(f"{name} {value}" for name, value in values.items() if value != default)
+            yield f"| `{key}` | {default} | {presets} | {docs[key]} |"
     yield ""
 
 

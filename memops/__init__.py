@@ -8,7 +8,7 @@ from .interfaces import Backbone, Chunk, Codec, Embed, Estimate, Estimator, Evid
 from .kv.cache import KVCache
 from .kv.policy import CachePolicy
 from .model import WorldModel
-from .patch_embed import PatchEmbed
+from .nn.patch_embed import PatchEmbed
 from .pruning import prune
 from .registry import (
     create_objective,

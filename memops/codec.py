@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from .component import Component
 from .errors import MemopsError
+from .files.storage import load_strictly
 from .memory import LatentShape, Size
-from .storage import load_strictly
 
 
 def _weights_in(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

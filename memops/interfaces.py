@@ -10,8 +10,8 @@ from typing_extensions import Self
 
 from .codec import Codec
 from .component import Component
+from .files.storage import load_strictly
 from .memory import Embed, LatentShape, MemoryOperator, Size
-from .storage import load_strictly
 from .values import Cameras, Tokens
 
 __all__ = [

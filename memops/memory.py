@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from .calls import check_calls
 from .component import Component
 from .errors import MemopsError
-from .history import extend
+from .guards.calls import check_calls
+from .nn.history import extend
 from .values import Cameras, Frames, Index, Tokens
 
 LatentShape = tuple[int, int, int]

@@ -8,19 +8,20 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from . import hub, migrations, release, seeds
-from .backbone_guard import Loan
-from .calls import check_losses, check_target, check_tokens
+from . import seeds
 from .config import Choice, between, structure, unstructure
 from .errors import MemopsError
-from .flow import Sampler
+from .files import hub, migrations, release
+from .files.storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
+from .guards.backbone_guard import Loan
+from .guards.calls import check_losses, check_target, check_tokens
+from .guards.weights import check_restorable
 from .interfaces import Backbone, Codec, MemoryOperator
 from .memory import patch_grid
+from .nn.flow import Sampler
 from .registry import configure, create, registry
 from .scale import Ruler
-from .storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
 from .values import Cameras, Frames, Tokens
-from .weights import check_restorable
 
 FORMAT = 1
 _WITH_CODEC = {"codec": "codec.safetensors"}

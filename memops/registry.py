@@ -16,7 +16,7 @@ import pluggy
 from . import interfaces, siblings, sources
 from .config import structure
 from .errors import MemopsError, one_line, suggest
-from .isolation import isolated
+from .guards.isolation import isolated
 from .kv.policy import DEFAULT_BUDGET, CachePolicy
 
 hookimpl = pluggy.HookimplMarker("memops")

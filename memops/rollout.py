@@ -12,18 +12,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from . import checks, seeds
-from .calls import check_finite_tokens, check_target
+from . import seeds
 from .config import differences, unstructure
 from .errors import MemopsError, one_line
+from .files.state import flatten, unflatten
+from .files.storage import check_format, read_tensors, write_tensors
+from .guards import checks
+from .guards.calls import check_finite_tokens, check_target
+from .guards.weights import signature
 from .interfaces import Chunk
 from .model import WorldModel
+from .nn.transfer import upload
 from .scale import Ruler
-from .state import flatten, unflatten
-from .storage import check_format, read_tensors, write_tensors
-from .transfer import upload
 from .values import Cameras, Frames, Tokens, take
-from .weights import signature
 
 FORMAT = 3
 _SAVED = ("seed", "clip", "text", "chunk", "state", "_first", "_newest")

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .checks import check_finite_poses
 from .errors import MemopsError
+from .guards.checks import check_finite_poses
 from .values import Cameras, Frames
 
 USUAL_DEPTH = 4.0

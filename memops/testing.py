@@ -11,18 +11,18 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from . import seeds
-from .backbone_guard import Loan
-from .calls import check_losses, check_tokens
 from .config import structure
 from .errors import MemopsError, one_line
+from .files.state import flatten, unflatten
+from .files.storage import load_strictly
+from .guards.backbone_guard import Loan
+from .guards.calls import check_losses, check_tokens
+from .guards.weights import alike, check_restorable
 from .interfaces import Evidence, MemoryOperator
 from .kv.checking import check_policy
-from .patch_embed import PatchEmbed
+from .nn.patch_embed import PatchEmbed
 from .registry import create_objective, registry
-from .state import flatten, unflatten
-from .storage import load_strictly
 from .values import Cameras, Frames, Tokens
-from .weights import alike, check_restorable
 
 __all__ = ["check_operator", "check_policy"]
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from . import checks
 from .errors import MemopsError
-from .transfer import upload
+from .guards import checks
+from .nn.transfer import upload
 
 Index = slice | Tensor | Sequence[int]
 Concatenate = Callable[[Sequence[Tensor]], Tensor]

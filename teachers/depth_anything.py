@@ -5,10 +5,11 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from memops import MemopsError, hub
+from memops import MemopsError
 from memops.config import between
+from memops.files import hub
+from memops.files.storage import read_json
 from memops.interfaces import Size
-from memops.storage import read_json
 
 from .vit import VitTeacher
 

@@ -10,11 +10,12 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from memops import MemopsError, hub
+from memops import MemopsError
 from memops.config import between
 from memops.errors import one_line
+from memops.files import hub
+from memops.files.storage import load_strictly
 from memops.interfaces import Size
-from memops.storage import load_strictly
 
 from .vit import PATCH, VitTeacher
 

@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.report.charts import drawing
 from benchmarks.training import heap
-from memops.learner import Learner
+from memops.nn.learner import Learner
 from memops.registry import registry
 
 torch.set_num_threads(1)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from memops import Cameras, Chunk, Frames, Rollout, WorldModel, prune, siblings
-from memops.flow import Sampler
+from memops.nn.flow import Sampler
 
 FOLDER = Path(os.environ.get("MEMOPS_REFERENCE") or Path(__file__).parent / "data/gim-world")
 V = load_file(FOLDER / "vectors.safetensors")

@@ -7,13 +7,14 @@ from typing import Any
 import attrs
 import torch
 
-from memops import CachePolicy, MemopsError, create_policy, hub, load_plugin
+from memops import CachePolicy, MemopsError, create_policy, load_plugin
 from memops.causal import published
 from memops.causal.model import CausalModel, is_causal
 from memops.causal.rollout import CausalRollout
 from memops.config import Choice, structure, unstructure
+from memops.files import hub
+from memops.guards.weights import signature
 from memops.registry import registry
-from memops.weights import signature
 
 from ..experiment.free_memory import free_bytes
 from ..planning.request import Request, name_and_settings

@@ -7,9 +7,9 @@ import attrs
 
 from memops import MemopsError
 from memops.config import Choice
+from memops.files.storage import write_text
 from memops.kv.checking import check_policy
 from memops.registry import registry
-from memops.storage import write_text
 
 from ..datasets.base import TRAIN
 from ..experiment import preflight

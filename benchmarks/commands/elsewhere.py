@@ -7,7 +7,7 @@ import attrs
 
 from memops import MemopsError
 from memops.config import structure, unstructure
-from memops.storage import DRAFTS, check_format, read_json, remove_abandoned, write_json
+from memops.files.storage import DRAFTS, check_format, read_json, remove_abandoned, write_json
 
 from ..datasets import layout
 from ..datasets.base import MEMORY_TEST

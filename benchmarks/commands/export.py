@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 
 from memops import MemopsError
-from memops.storage import DRAFTS, remove_abandoned, write_text
+from memops.files.storage import DRAFTS, remove_abandoned, write_text
 
 from ..datasets import layout
 from ..datasets.records import write_clip

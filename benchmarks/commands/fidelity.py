@@ -22,9 +22,9 @@ from memops.causal.model import CausalModel
 from memops.causal.rollout import CausalRollout
 from memops.config import structure, unstructure
 from memops.errors import suggest
+from memops.files.storage import read_bytes, read_json, write_json, write_text
 from memops.kv.policy import DEFAULT_BUDGET
 from memops.registry import registry
-from memops.storage import read_bytes, read_json, write_json, write_text
 
 from ..datasets.video import groups
 from ..planning import workspace

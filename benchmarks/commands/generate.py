@@ -10,8 +10,8 @@ from torch import Tensor
 
 from memops import Cameras, MemopsError, WorldModel
 from memops.config import unstructure
+from memops.files.storage import DRAFTS, remove_abandoned, write_text
 from memops.registry import create
-from memops.storage import DRAFTS, remove_abandoned, write_text
 
 from ..datasets import layout, video, visibility
 from ..datasets.clip import Clip, first_frames

@@ -19,7 +19,7 @@ from torch import Tensor
 from memops import Cameras, MemopsError
 from memops.causal.model import CausalModel
 from memops.causal.rollout import CausalRollout
-from memops.storage import DRAFTS, read_tensors, remove_abandoned, write_tensors
+from memops.files.storage import DRAFTS, read_tensors, remove_abandoned, write_tensors
 
 from ..datasets import video
 from ..datasets.clip import first_frames

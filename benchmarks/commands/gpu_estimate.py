@@ -8,9 +8,9 @@ from torch import Tensor
 
 from memops import Frames, Rollout, WorldModel
 from memops.errors import one_line
-from memops.isolation import isolated
-from memops.learner import Batch, Learner
+from memops.guards.isolation import isolated
 from memops.model import ModelConfig
+from memops.nn.learner import Batch, Learner
 from memops.registry import configure
 
 from ..datasets.clip import Clip, latent_count

@@ -9,8 +9,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from memops import CachePolicy, CausalModel, CausalRollout, Frames, MemopsError, Rollout, WorldModel, hub
+from memops import CachePolicy, CausalModel, CausalRollout, Frames, MemopsError, Rollout, WorldModel
 from memops.causal.model import is_causal
+from memops.files import hub
 from memops.memory import patch_grid
 
 from ..training.cache import DEFAULT_CAPTION

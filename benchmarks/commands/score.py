@@ -9,7 +9,7 @@ import attrs
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.storage import atomic
+from memops.files.storage import atomic
 
 from ..datasets import layout
 from ..datasets.base import MEMORY_TEST

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.storage import atomic
+from memops.files.storage import atomic
 
 from ..provenance.fingerprints import file_digest, fingerprint
 from .clip import VideoFile

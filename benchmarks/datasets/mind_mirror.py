@@ -4,8 +4,8 @@ from fractions import Fraction
 from pathlib import Path
 
 from memops import Cameras, MemopsError
+from memops.files.storage import read_json
 from memops.interfaces import Size
-from memops.storage import read_json
 
 from ..support.faults import Faults
 from ..support.messages import log

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from memops import Cameras, MemopsError
+from memops.files.storage import read_json, write_json
 from memops.interfaces import Size
-from memops.storage import read_json, write_json
 
 from . import depth, unreal, video
 from .clip import Clip, Footage, VideoFile

@@ -18,8 +18,8 @@ from PIL import Image
 from torch import Tensor
 
 from memops import MemopsError
+from memops.files.storage import atomic, writing_to
 from memops.interfaces import Size
-from memops.storage import atomic, writing_to
 
 from . import hdr
 

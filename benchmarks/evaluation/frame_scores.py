@@ -13,7 +13,7 @@ from torch import Tensor
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.isolation import isolated
+from memops.guards.isolation import isolated
 
 from ..datasets import video
 from ..datasets.clip import Clip

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from memops import Cameras, Codec, Frames, Rollout, WorldModel
-from memops.state import size_in_bytes
-from memops.storage import read_tensors, write_tensors
+from memops.files.state import size_in_bytes
+from memops.files.storage import read_tensors, write_tensors
 
 from ..datasets import video
 from ..datasets.clip import Clip, latent_count

@@ -9,7 +9,7 @@ from torch import Tensor
 from memops import Estimate, Estimator, MemopsError
 from memops.config import Choice
 from memops.errors import one_line
-from memops.isolation import isolated
+from memops.guards.isolation import isolated
 from memops.registry import create
 
 from ..datasets import video

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from memops import Codec, Frames, MemopsError, MemoryOperator, PatchEmbed, seeds
 from memops.config import Choice
+from memops.files.storage import load_strictly
 from memops.registry import create
 from memops.scale import Ruler
-from memops.storage import load_strictly
 
 from ..datasets import visibility
 from ..datasets.clip import Clip

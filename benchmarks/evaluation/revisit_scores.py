@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from memops import MemopsError
-from memops.isolation import isolated
+from memops.guards.isolation import isolated
 
 from ..datasets.clip import Clip, Footage
 from ..provenance.parts import Part

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from memops.storage import read_json, write_json
+from memops.files.storage import read_json, write_json
 
 from ..provenance.fingerprints import fingerprint
 from ..support.damaged_files import read_or_discard

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.isolation import isolated
+from memops.guards.isolation import isolated
 from memops.registry import create
 
 from ..datasets import video, visibility

@@ -8,7 +8,7 @@ import attrs
 from torch import Tensor
 
 from memops.config import Sparse, structure, unstructure
-from memops.storage import read_json, write_json
+from memops.files.storage import read_json, write_json
 
 from ..datasets import layout, video
 from ..datasets.clip import Clip, Footage

@@ -12,7 +12,7 @@ import torch
 
 from memops import MemopsError, Teacher, WorldModel
 from memops.config import Choice
-from memops.isolation import isolated
+from memops.guards.isolation import isolated
 from memops.model import ModelConfig
 from memops.registry import create
 

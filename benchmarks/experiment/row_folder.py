@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 
 from memops.config import structure, unstructure
-from memops.storage import read_json, write_json
+from memops.files.storage import read_json, write_json
 
 from ..provenance.parts import Provenance
 from ..provenance.weights import sampled_digest, weights_digest

@@ -7,10 +7,11 @@ from pathlib import Path
 import attrs
 from torch import Tensor
 
-from memops import Codec, migrations, siblings
+from memops import Codec, siblings
 from memops.config import Choice, unstructure
-from memops.flow import Sampler
+from memops.files import migrations
 from memops.model import ModelConfig
+from memops.nn.flow import Sampler
 
 from ..datasets.base import TRAIN
 from ..evaluation.makers.control import ControlVideos

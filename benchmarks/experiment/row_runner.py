@@ -10,8 +10,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from memops.errors import one_line
-from memops.isolation import isolated
-from memops.storage import write_text
+from memops.files.storage import write_text
+from memops.guards.isolation import isolated
 
 from ..evaluation import stage
 from ..evaluation.controls import CONTROLS

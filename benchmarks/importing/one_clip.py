@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from memops import MemopsError
-from memops.storage import DRAFTS, draft_name, remove_abandoned, writing_to
+from memops.files.storage import DRAFTS, draft_name, remove_abandoned, writing_to
 
 from ..datasets import depth, video
 from ..datasets.formats import images

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from memops import MemopsError, hub
+from memops import MemopsError
+from memops.files import hub
 from memops.model import read_config
 
 from ..training.checkpoint import Checkpoint

@@ -6,10 +6,11 @@ from typing import Any
 
 import attrs
 
-from memops import CachePolicy, MemopsError, hub, list_policies
+from memops import CachePolicy, MemopsError, list_policies
 from memops.causal.model import CausalConfig, read_config
 from memops.config import Choice, unstructure
 from memops.errors import one_line
+from memops.files import hub
 from memops.registry import create
 
 from ..support.faults import Faults

@@ -5,7 +5,7 @@ A section such as "memory gim" holds the settings of one component, and counts w
 
 from typing import Any
 
-from memops.release import WAN
+from memops.files.release import WAN
 
 Tree = dict[str, dict[str, Any]]
 

@@ -11,7 +11,7 @@ import attrs
 
 from memops import MemopsError
 from memops.errors import suggest
-from memops.storage import read_json
+from memops.files.storage import read_json
 
 from .presets import Tree
 

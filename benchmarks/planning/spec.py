@@ -5,8 +5,8 @@ from typing import Any, Literal, cast
 import attrs
 
 from memops.config import Choice, between, local, portable, unstructure
-from memops.flow import Sampler
 from memops.model import ModelConfig, Perspective
+from memops.nn.flow import Sampler
 from memops.registry import registry
 
 from ..datasets.base import WorldConfig

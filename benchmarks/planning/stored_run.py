@@ -10,12 +10,13 @@ from typing import Any
 import attrs
 
 import memops
-from memops import MemopsError, migrations
+from memops import MemopsError
 from memops.errors import one_line
-from memops.flow import Sampler
+from memops.files import migrations
+from memops.files.storage import read_json
 from memops.model import ModelConfig
+from memops.nn.flow import Sampler
 from memops.registry import registry
-from memops.storage import read_json
 
 from ..datasets.base import TRAIN
 from ..report.results import MAX_BYTES

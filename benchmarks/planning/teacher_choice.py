@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from memops.config import Choice
-from memops.storage import read_json, write_json
+from memops.files.storage import read_json, write_json
 
 from ..support.damaged_files import read_or_discard
 from .resolver import choose

@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from memops import MemopsError
 from memops.config import defaults, differences
+from memops.files.storage import DRAFTS, remove_abandoned, write_json, write_text, writing_to
 from memops.registry import registry
-from memops.storage import DRAFTS, remove_abandoned, write_json, write_text, writing_to
 
 from ..datasets.base import TRAIN
 from ..provenance.weights import CACHE_TAG

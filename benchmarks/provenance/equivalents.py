@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import attrs
 
-from memops.storage import read_json, write_json
+from memops.files.storage import read_json, write_json
 
 from ..support.damaged_files import read_or_discard
 from .parts import Part

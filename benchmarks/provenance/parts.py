@@ -7,8 +7,9 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import attrs
 
-from memops import hub, migrations, sources
+from memops import sources
 from memops.config import Choice, Sparse, defaults, differences, portable, unstructure
+from memops.files import hub, migrations
 from memops.registry import registry
 
 from .digests import Code

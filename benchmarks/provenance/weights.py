@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from memops.storage import read_json, write_json
+from memops.files.storage import read_json, write_json
 
 from ..support.damaged_files import read_or_discard
 from ..support.messages import log

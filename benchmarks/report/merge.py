@@ -9,7 +9,7 @@ import attrs
 
 from memops import MemopsError
 from memops.config import differences
-from memops.storage import atomic
+from memops.files.storage import atomic
 
 from ..provenance.parts import changes
 from . import axis, tables

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from memops.storage import read_json
+from memops.files.storage import read_json
 
 from ..datasets.base import MEMORY_TEST
 from ..datasets.clip import first_frames

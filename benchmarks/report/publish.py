@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from memops.storage import atomic, write_text
+from memops.files.storage import atomic, write_text
 
 from . import formats, page, tables
 from .charts.drawing import Gallery

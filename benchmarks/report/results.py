@@ -10,7 +10,7 @@ import attrs
 from memops import MemopsError
 from memops.config import Choice, Sparse, beside, structure, unstructure
 from memops.errors import one_line, suggest
-from memops.storage import check_format, read_json, write_json
+from memops.files.storage import check_format, read_json, write_json
 
 from ..datasets.base import ACTION_TEST, MEMORY_TEST, MIRROR_TEST
 from ..datasets.mirror import Mirror

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from memops.storage import atomic, read_json, write_json
+from memops.files.storage import atomic, read_json, write_json
 
 from ..datasets import video, visibility
 from ..datasets.clip import Clip, Footage

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from memops.attention import rotary, rotate
+from memops.nn.attention import rotary, rotate
 from memops.values import grid_positions
 
 

@@ -25,7 +25,7 @@ from benchmarks.training.config import TrainConfig
 from benchmarks.training.samples import Encoded, Samples
 from memops import Frames, Rollout, WorldModel, create_objective, prune
 from memops.config import Choice
-from memops.learner import Learner
+from memops.nn.learner import Learner
 
 Call = Callable[[], Any]
 STEP = Size(width=384, layers=4, frames=8, pixels=(128, 256), keep=8)

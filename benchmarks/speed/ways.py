@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memops import Chunk, Tokens, WorldModel, create_policy
-from memops.attention import Backend, attend
 from memops.causal.model import CausalConfig, CausalModel
 from memops.causal.rollout import CausalRollout
 from memops.config import Choice
-from memops.flow import TIMESTEPS
 from memops.model import ModelConfig
+from memops.nn.attention import Backend, attend
+from memops.nn.flow import TIMESTEPS
 from memops.registry import configure, create
 
 from ..training import acceleration, optimisers

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from memops import Cameras, Chunk, Frames, Rollout, Tokens, WorldModel
 from memops.config import Choice
-from memops.flow import Sampler
+from memops.files.release import QUIRKS
 from memops.model import ModelConfig
-from memops.release import QUIRKS
+from memops.nn.flow import Sampler
 
 from ..datasets import unreal
 from . import baseline

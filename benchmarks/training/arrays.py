@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from memops import MemopsError
-from memops.storage import atomic
+from memops.files.storage import atomic
 
 from ..support.damaged_files import read_or_discard
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from memops.learner import Batch
+from memops.nn.learner import Batch
 
 from .samples import Samples
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from memops import Codec, MemopsError, WorldModel
 from memops.config import Choice, unstructure
+from memops.files.storage import atomic, load_strictly, read_tensors, save_tensors
 from memops.model import ModelConfig, read_config
-from memops.storage import atomic, load_strictly, read_tensors, save_tensors
 
 _HEADS = "objectives.safetensors"
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from memops import Backbone, Codec, Estimator, Frames, MemopsError, Teacher, create_teacher, seeds
 from memops.config import Choice
 from memops.errors import one_line
+from memops.files.storage import read_tensors, write_tensors
 from memops.interfaces import Size
 from memops.registry import create
-from memops.storage import read_tensors, write_tensors
 
 from ..datasets.clip import Clip, latent_count
 from ..provenance.fingerprints import fingerprint

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from memops import MemopsError, seeds
-from memops.learner import Learner
-from memops.transfer import upload
+from memops.nn.learner import Learner
+from memops.nn.transfer import upload
 
 from . import optimisers as optimising
 from . import snapshot, stopping

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from memops.errors import MemopsError, one_line
-from memops.learner import Learner
+from memops.nn.learner import Learner
 
 from ..support.messages import log
 from .acceleration import ready_for_training

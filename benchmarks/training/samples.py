@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from memops import Cameras, Frames, seeds
-from memops.flow import shifted
-from memops.learner import Batch
+from memops.nn.flow import shifted
+from memops.nn.learner import Batch
 
 from ..datasets.clip import Clip
 from .cache import Array

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from memops import MemopsError
-from memops.storage import read_tensors, write_tensors
+from memops.files.storage import read_tensors, write_tensors
 
 from ..support.damaged_files import read_or_discard
 from .processes import Cluster, placed_like

@@ -9,7 +9,7 @@ from torch import nn
 
 from memops import Objective, Teacher, WorldModel, seeds
 from memops.config import Choice
-from memops.learner import Learner
+from memops.nn.learner import Learner
 from memops.registry import create, registry
 
 from ..datasets.clip import Clip, latent_count

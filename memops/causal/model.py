@@ -10,13 +10,14 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from .. import hub, seeds, siblings
+from .. import seeds, siblings
 from ..config import Choice, between, structure, unstructure
 from ..errors import MemopsError, suggest
+from ..files import hub
+from ..files.release import WAN
+from ..files.storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
 from ..interfaces import Codec
 from ..registry import configure, create
-from ..release import WAN
-from ..storage import atomic, check_format, load_strictly, read_json, read_tensors, save_tensors, write_json
 from . import published
 from .sampler import FewSteps
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from .. import hub
 from ..errors import MemopsError
+from ..files import hub
 
 SUFFIXES = (".pt", ".pth")
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import seeds
 from ..errors import MemopsError
 from ..kv import CachePolicy
+from ..nn.transfer import upload
 from ..scale import Ruler
-from ..transfer import upload
 from ..values import Cameras
 from . import sampler
 from .model import CausalModel

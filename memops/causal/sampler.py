@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..config import between
 from ..errors import MemopsError
-from ..flow import TIMESTEPS, shifted
+from ..nn.flow import TIMESTEPS, shifted
 
 
 @attrs.frozen

@@ -7,8 +7,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from ..attention import attend
 from ..errors import MemopsError
+from ..nn.attention import attend
 from ..scale import Ruler
 from ..values import Cameras, Frames
 from .latent_store import LatentStore

@@ -12,10 +12,10 @@ from torch import Tensor
 from .. import seeds
 from ..config import structure
 from ..errors import MemopsError, one_line
+from ..files.state import flatten, unflatten
+from ..guards.weights import alike
 from ..registry import registry
-from ..state import flatten, unflatten
 from ..values import Cameras
-from ..weights import alike
 from .cache import KVCache
 from .policy import CachePolicy
 from .trial import LONGEST, Trial

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import MemopsError
-from ..state import size_in_bytes
-from ..transfer import upload
+from ..files.state import size_in_bytes
+from ..nn.transfer import upload
 from ..values import Frames
 from .policy import CachePolicy
 from .rotation import Shift

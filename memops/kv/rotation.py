@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention import rotary, rotate
+from ..nn.attention import rotary, rotate
 
 Shift = Callable[[Tensor, Tensor], Tensor]
 

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from .. import seeds
-from ..attention import rotary, rotate
+from ..nn.attention import rotary, rotate
 from ..values import Cameras, grid_positions
 from .cache import KVCache
 

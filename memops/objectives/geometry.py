@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..attention import attend
 from ..config import between
 from ..errors import MemopsError
 from ..geometry import cell_centres, rays
 from ..interfaces import Evidence, Objective, Size
-from ..layers import CameraLinear, like, mlp
+from ..nn.attention import attend
+from ..nn.layers import CameraLinear, like, mlp
 from ..values import Cameras
 
 

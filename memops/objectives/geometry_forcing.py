@@ -8,7 +8,7 @@ from torch import Tensor
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Evidence, Objective, Size
-from ..layers import like, mlp
+from ..nn.layers import like, mlp
 
 
 @attrs.frozen

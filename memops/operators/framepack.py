@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..config import between
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import like
+from ..nn.layers import like
 from ..values import Cameras, Frames, Tokens
 
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..attention import Backend, RMSNorm, attend, rotary, rotate
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import (
+from ..nn.attention import Backend, RMSNorm, attend, rotary, rotate
+from ..nn.layers import (
     CameraLinear,
     DistanceEmbedding,
     GeneratedEmbedding,
@@ -23,9 +23,9 @@ from ..layers import (
     mlp,
     without_autocast,
 )
+from ..nn.transfer import upload
 from ..pruning import Rule, prune
 from ..pruning.kernel import POSE_ERROR, KernelName
-from ..transfer import upload
 from ..values import Cameras, Frames, Tokens, grid_positions, take
 
 _TOKENS_A_CALL = 2**14

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ..config import between
 from ..geometry import cell_centres, project, unproject
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import like
-from ..transfer import upload
+from ..nn.layers import like
+from ..nn.transfer import upload
 from ..values import Cameras, Frames, Tokens
 
 _METRES_A_RADIAN = 4.0

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..config import between
 from ..geometry import cell_centres, project, unproject
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import like
+from ..nn.layers import like
 from ..values import Cameras, Frames, Tokens
 
 # Keeping and choosing views.

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..attention import RMSNorm
 from ..config import between
 from ..errors import MemopsError
 from ..interfaces import Embed, LatentShape, MemoryOperator
-from ..layers import CameraLinear, GeneratedEmbedding, Recomputable, default_heads
+from ..nn.attention import RMSNorm
+from ..nn.layers import CameraLinear, GeneratedEmbedding, Recomputable, default_heads
 from ..values import Cameras, Frames, Tokens
 
 

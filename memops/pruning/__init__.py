@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_finite_poses
 from ..errors import MemopsError, suggest
+from ..guards.checks import check_finite_poses
 from ..values import Cameras
 from .greedy import farthest_points, most_informative
 from .kernel import POSE_ERROR, Kernel, KernelName

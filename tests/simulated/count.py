@@ -16,9 +16,9 @@ from benchmarks.training.acceleration import inference, ready_for_training
 from benchmarks.training.config import TrainConfig
 from memops import Rollout, WorldModel, create_objective, create_teacher
 from memops.config import Choice, structure
-from memops.flow import Sampler
-from memops.learner import Learner
 from memops.model import ModelConfig
+from memops.nn.flow import Sampler
+from memops.nn.learner import Learner
 from memops.operators import MEMORIES
 from memops.registry import configure, create
 

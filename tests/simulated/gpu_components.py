@@ -12,7 +12,7 @@ from benchmarks.datasets.presets import FOOTAGE
 from benchmarks.planning.request import as_tree
 from memops import Rollout, WorldModel, attach, create_objective, create_operator, create_teacher, list_operators
 from memops.config import Choice
-from memops.learner import Learner
+from memops.nn.learner import Learner
 from memops.registry import registry
 
 from . import scenes

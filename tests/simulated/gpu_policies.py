@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from memops import KVCache, create_policy, list_policies
+from memops.files.state import flatten, unflatten
 from memops.kv.trial import Trial
-from memops.state import flatten, unflatten
 
 from .traffic import watched
 

@@ -11,8 +11,8 @@ from benchmarks.training.config import TrainConfig
 from benchmarks.training.processes import Cluster
 from benchmarks.training.samples import Encoded, Samples
 from memops import MemopsError, Rollout, attach, create_objective, list_operators
-from memops.learner import Learner
-from memops.transfer import upload, upload_together
+from memops.nn.learner import Learner
+from memops.nn.transfer import upload, upload_together
 
 from . import scenes
 from .traffic import watched

@@ -5,7 +5,7 @@ import math
 import torch
 
 from memops import Cameras, Frames
-from memops.learner import Batch
+from memops.nn.learner import Batch
 
 _TURN_A_FRAME = math.radians(5)
 _RADIUS = 2.0

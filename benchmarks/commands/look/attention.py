@@ -8,7 +8,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from memops import Frames, MemopsError, attention
+from memops import Frames, MemopsError
+from memops.nn import attention
 
 from ..players import Player
 

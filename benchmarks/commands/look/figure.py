@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from memops.storage import atomic
+from memops.files.storage import atomic
 
 from ...datasets.clip import Clip
 from .attention import Attended

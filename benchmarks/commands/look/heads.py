@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memops import Cameras, Evidence, Frames, Objective, create_objective, create_teacher
-from memops.storage import load_strictly
+from memops.files.storage import load_strictly
 
 from ...datasets.clip import Clip
 from ...support.messages import log

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from memops import MemopsError, hub
+from memops import MemopsError
 from memops.causal.model import is_causal
+from memops.files import hub
 
 from .. import players
 from ..players import Player

@@ -14,8 +14,8 @@ from filelock import FileLock
 from torch import Tensor
 
 from memops import Cameras, MemopsError, seeds
+from memops.files.storage import atomic
 from memops.interfaces import Size
-from memops.storage import atomic
 
 from ...provenance.fingerprints import fingerprint
 from ...support.progress import track

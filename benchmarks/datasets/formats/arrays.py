@@ -7,7 +7,7 @@ import numpy as np
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.storage import MAX_TEXT_BYTES
+from memops.files.storage import MAX_TEXT_BYTES
 
 from ..depth import map_array
 

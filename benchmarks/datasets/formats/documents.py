@@ -12,7 +12,7 @@ import yaml
 
 from memops import MemopsError
 from memops.errors import one_line
-from memops.storage import MAX_TEXT_BYTES
+from memops.files.storage import MAX_TEXT_BYTES
 
 from . import order
 from .text import read_text

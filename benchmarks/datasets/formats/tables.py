@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from memops import MemopsError
-from memops.storage import MAX_TEXT_BYTES
+from memops.files.storage import MAX_TEXT_BYTES
 
 from . import arrays, headers
 from .headers import Column

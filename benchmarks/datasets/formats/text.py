@@ -9,7 +9,7 @@ from pathlib import Path
 import charset_normalizer
 
 from memops import MemopsError
-from memops.storage import read_bytes
+from memops.files.storage import read_bytes
 
 from ..video import MAX_FRAMES
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from memops import Cameras, MemopsError
 from memops.errors import suggest
+from memops.files.storage import read_bytes
 from memops.interfaces import Size
 from memops.registry import create, registry
-from memops.storage import read_bytes
 
 from ...support.faults import Faults
 from .. import layout, records

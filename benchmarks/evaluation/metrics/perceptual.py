@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memops import MemopsError, hub
+from memops import MemopsError
 from memops.errors import one_line
+from memops.files import hub
 
 from ..config import DINO_NOTE, MIND_DINO, NotDownloaded, ScoreConfig
 from .base import Column, Compared, Metric

@@ -10,8 +10,8 @@ import numpy as np
 
 from memops import MemopsError
 from memops.config import between
+from memops.files.storage import write_json, write_text
 from memops.interfaces import Size
-from memops.storage import write_json, write_text
 
 from ...datasets import video
 from .base import Shot

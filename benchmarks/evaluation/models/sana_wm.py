@@ -6,8 +6,9 @@ import attrs
 import torch
 from PIL import Image
 
-from memops import MemopsError, hub
+from memops import MemopsError
 from memops.config import between, local
+from memops.files import hub
 
 from ...datasets.video import MAX_FRAMES, MAX_SIDE
 from .base import Shot, VideoModel

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from memops.storage import atomic
+from memops.files.storage import atomic
 
 from ...datasets import video
 from ...datasets.clip import Clip, Footage

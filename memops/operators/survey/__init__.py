@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ...config import between
 from ...interfaces import Embed, LatentShape, MemoryOperator
-from ...layers import like, without_autocast
-from ...transfer import upload
+from ...nn.layers import like, without_autocast
+from ...nn.transfer import upload
 from ...values import Cameras, Frames, Tokens
 from .correction import DepthCorrection
 from .fusion import DOUBTS, Views, blend, find_surface

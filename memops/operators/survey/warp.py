@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...geometry import cell_centres, unproject
-from ...layers import like
+from ...nn.layers import like
 from ...values import Cameras
 
 _EDGE, _EDGE_FADE = 1.04, 0.1

@@ -1,0 +1,1 @@
+"""What models are built and trained with: layers, attention, the sampler and a training step."""
