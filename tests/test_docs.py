@@ -7,7 +7,7 @@ import shutil
 import attrs
 import numpy as np
 import pytest
-from helpers import DATA, QUICK, ROOT, mind, numbered, shared, walk
+from helpers import DATA, QUICK, ROOT, mind, numbered, sets, shared, walk
 
 import memops
 from benchmarks.datasets import video
@@ -29,7 +29,7 @@ def commands(text):
     return [shlex.split(line, comments=True) for line in re.findall(r"benchmarks\.mind (.*)", text.replace("\\\n", ""))]
 
 
-def follow(page, folder, monkeypatch, shell=True):
+def follow(page, folder, monkeypatch):
     """Runs are cut to a few steps and frames."""
     monkeypatch.chdir(folder)
     names = {"__name__": "sample"}
@@ -38,15 +38,28 @@ def follow(page, folder, monkeypatch, shell=True):
             if named := re.match(r"# (\w+\.py)\n", text):
                 (folder / named[1]).write_text(text)
             exec(text, names)
-        for words in commands(text) if language == "sh" and shell else ():
+        for words in commands(text) if language == "sh" else ():
             is_run = words[0] not in cli.COMMANDS or words[0] == "check"
             assert mind(*words, *([*QUICK, "--horizon", 4] if is_run else [])) == 0
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "plugins.md", "own-model.md", "harness.md"])
+@pytest.mark.parametrize("page", ["plugins.md", "own-model.md", "harness.md"])
 def test_the_samples_run(page, tmp_path, monkeypatch):
-    assert "memops" in follow(page, tmp_path, monkeypatch, shell=page != "README.md")
+    assert "memops" in follow(page, tmp_path, monkeypatch)
+
+
+def test_each_of_the_readmes_three_ways_in_reaches_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = [text for language, text in blocks("README.md") if language == "python"]
+    runs = [words for language, text in blocks("README.md") if language == "sh" for words in commands(text)]
+    rows = {"facing": "memory", "policy:first-and-newest": "policy", "mine": "model"}
+    for source, words, (name, kind) in zip(files, runs, rows.items(), strict=True):
+        (tmp_path / re.match(r"# (\w+\.py)\n", source)[1]).write_text(source)
+        shorter = sets(world__test_clips=1) if kind == "model" else QUICK
+        assert mind(*words, *shorter, "--out", kind) == 0
+        assert memops.harness.load_results(kind).row(name).kind == kind
+        assert name in (tmp_path / kind / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_tutorial_goes_from_a_first_run_to_a_papers_table(tmp_path, monkeypatch):
