@@ -51,7 +51,7 @@ def _opened(plan: Plan) -> Iterator[tuple[Experiment, Workers]]:
                 workspace.check_unchanged(plan.out, plan.identity)
                 experiment.lineage.equivalents.save(plan.out)
                 unfinished = [row for row in plan.rows if not row_runner.is_finished(experiment, row)]
-                has_work = any(row.memory for row in unfinished)
+                has_work = any(row.reads_latents for row in unfinished)
                 held.callback(workers.stop)
                 workers.start(unfinished)  # now, so that they import while this process checks
                 _check_and_claim(experiment, has_work)

@@ -10,11 +10,12 @@ import numpy as np
 from memops import MemopsError, seeds
 from memops.config import between
 
+from .. import presets
 from ..base import MEMORY_TEST, TRAIN, VALIDATION, ClipOptions, Dataset
 from ..clip import Clip, HeldFrames
 from ..context_only import ContextOnly
 from ..worlds.clips import make_clips
-from . import paths, presets, starts
+from . import paths, starts
 
 _MOST_DEGREES_A_FRAME = 20.0
 """Past this, successive frames share too little to tell whether a video follows its path."""
