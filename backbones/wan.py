@@ -17,13 +17,13 @@ from memops.geometry import cell_centres
 from memops.interfaces import LatentShape
 from memops.nn.attention import RMSNorm, attend
 from memops.nn.flow import TIMESTEPS
-from memops.nn.layers import BEARING, CameraLinear, without_autocast
+from memops.nn.layers import BEARING, without_autocast
 from memops.nn.transfer import upload
 from memops.values import grid_positions
 
 from . import wan_pipeline, wan_positions
 from .wan_block import KeysValues, Rows, SelfAttention, Text, Visit, modulate, run_block, steer, text_keys
-from .wan_conditions import ActionEmbedding, WanConfig, camera_features, token_cameras, token_projections
+from .wan_conditions import ActionEmbedding, CameraLayer, WanConfig, camera_features, token_cameras, token_projections
 from .wan_groups import Groups
 from .wan_positions import Attention, Positions
 
@@ -105,10 +105,10 @@ class Wan(Backbone):
             block.camera_proj = self._new_camera_layer()
             steer(block)
 
-    def _new_camera_layer(self) -> CameraLinear | None:
+    def _new_camera_layer(self) -> CameraLayer | None:
         if self.config.cameras == "none":
             return None
-        return CameraLinear(self.width, frequencies=self.config.ray_frequencies)
+        return CameraLayer(self.width, frequencies=self.config.ray_frequencies)
 
     @classmethod
     def initial(cls, config: WanConfig, *, latent_shape: LatentShape, base: str | None = None) -> Self:
@@ -351,24 +351,26 @@ class Wan(Backbone):
     ) -> Tensor:
         """Run every block, and return the last `wanted` groups. `outputs` gets them after each block."""
         x, modulation = rows
+        kernel = self._kernel()
         if cameras is not None:
             cameras = cameras.unflatten(1, x.shape[1:3])
             if self.ray_embedding is not None:
+                cameras = self.ray_embedding.expanded(cameras)
                 x = x + self.ray_embedding(cameras)
-        for layer, (attend_to_tokens, text) in enumerate(zip(attention, texts, strict=True)):
+        for layer, (block, attend_to_tokens, text) in enumerate(zip(self.blocks, attention, texts, strict=True)):
             passive = None
-            if layer == len(self.blocks) - 1 and wanted < x.shape[1] and self._may_skip_rows():
+            if layer == len(texts) - 1 and wanted < x.shape[1] and self._may_skip_rows():
                 passive = Rows(x[:, :-wanted], modulation[:, :-wanted])
                 x, modulation = x[:, -wanted:], modulation[:, -wanted:]
                 cameras = None if cameras is None else cameras[:, -wanted:]
             visit = Visit(
-                block=self.blocks[layer],
+                block=block,
                 batch=len(x),
                 attention=attend_to_tokens,
                 text=text,
-                text_attention=self._kernel(),
+                text_attention=kernel,
                 cameras=cameras,
-                camera_proj=self._camera_layer(layer),
+                camera_proj=self._camera_layer(layer, block),
                 passive=passive,
             )
             x = self._run_block(Rows(x, modulation), visit)
@@ -380,8 +382,8 @@ class Wan(Backbone):
         """Say whether the last block may leave out the rows that nothing reads after it."""
         return True
 
-    def _camera_layer(self, layer: int) -> nn.Module | None:
-        return self.blocks[layer].camera_proj
+    def _camera_layer(self, layer: int, block: Any) -> nn.Module | None:
+        return block.camera_proj
 
     def _run_block(self, rows: Rows, visit: Visit) -> Tensor:
         return run_block(rows, visit)

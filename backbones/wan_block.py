@@ -51,7 +51,7 @@ class Visit:
     text: Text
     text_attention: SelfAttention
     cameras: Tensor | None
-    """Features [B, G, n, 12]. Their `camera_proj` is added after self-attention."""
+    """Features [B, G, n, c]. Their `camera_proj` is added after self-attention."""
     camera_proj: nn.Module | None
     passive: Rows | None
     """Rows that give keys and values, ahead of the others', and are not updated."""
@@ -87,8 +87,8 @@ def _heads(attn: Any, x: Tensor) -> Tensor:
 
 
 def _output(attn: Any, mixed: Tensor, shape: torch.Size) -> Tensor:
-    projection, dropout = attn.to_out
-    return dropout(projection(mixed.reshape(shape)))
+    projection, _ = attn.to_out  # the second is a dropout, which Wan leaves at zero
+    return projection(mixed.reshape(shape))
 
 
 def _as_attention_input(block: Any, rows: Rows) -> Tensor:

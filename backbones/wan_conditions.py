@@ -10,7 +10,7 @@ from memops import Cameras, Chunk, MemopsError, Tokens
 from memops.config import between
 from memops.geometry import CAMERA_FEATURES, cell_centres, pose_features, ray_features, unreal_pose_features
 from memops.nn.attention import Backend
-from memops.nn.layers import without_autocast
+from memops.nn.layers import CameraLinear, without_autocast
 from memops.nn.transfer import upload
 
 from .wan_positions import projections
@@ -86,6 +86,16 @@ class ActionEmbedding(nn.Module):
         weight = self.atom_embedding.weight
         with without_autocast(weight):  # it is added to the timestep's embedding, and keeps that precision
             return self.proj(upload(pressed, weight.device, weight.dtype) @ weight)
+
+
+class CameraLayer(CameraLinear):
+    """Also takes features that `expanded` gave, so that a backbone's layers compute their sines and cosines once."""
+
+    def expanded(self, features: Tensor) -> Tensor:
+        return self._with_waves(features.float())
+
+    def _with_waves(self, features: Tensor) -> Tensor:
+        return features if features.shape[-1] == self.in_features else super()._with_waves(features)
 
 
 def camera_features(config: WanConfig, cameras: Cameras, origin: Cameras, points: Tensor) -> Tensor:

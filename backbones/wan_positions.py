@@ -32,6 +32,8 @@ class Positions(NamedTuple):
 
     def last(self, count: int) -> "Positions":
         """Give those of the last `count` tokens."""
+        if count == self.table.shape[1]:
+            return self
         if self.projection is None or self.inverse is None:
             return Positions(self.table[:, -count:])
         return Positions(self.table[:, -count:], self.projection[:, -count:], self.inverse[:, -count:])

@@ -122,7 +122,7 @@ class BorrowedWan(Wan):
     def _may_skip_rows(self) -> bool:
         return False  # step caches subtract one block's output from another's
 
-    def _camera_layer(self, layer: int) -> nn.Module | None:
+    def _camera_layer(self, layer: int, block: Any) -> nn.Module | None:
         return self.camera_proj[layer]
 
     def _run_block(self, rows: Rows, visit: Visit) -> Tensor:

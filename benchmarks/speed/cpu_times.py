@@ -25,7 +25,6 @@ from benchmarks.training.config import TrainConfig
 from benchmarks.training.samples import Encoded, Samples
 from memops import Frames, Rollout, WorldModel, create_objective, prune
 from memops.config import Choice
-from memops.nn.learner import Learner
 
 Call = Callable[[], Any]
 STEP = Size(width=384, layers=4, frames=8, pixels=(128, 256), keep=8)
@@ -62,7 +61,8 @@ def _training(memory: str) -> Call:
     @torch.enable_grad()
     def train() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            loop.train(Learner(model, objectives), samples, loop.Cluster("cpu"), Path(folder, "snapshot"), watcher)
+            learner = loop.Learner(model, objectives)  # through `loop`, since the two checkouts keep it elsewhere
+            loop.train(learner, samples, loop.Cluster("cpu"), Path(folder, "snapshot"), watcher)
 
     return train
 

@@ -102,8 +102,11 @@ class RMSNorm(nn.Module):
         return adopted
 
     def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if weight.dtype == x.dtype == torch.float32:
+            return F.rms_norm(x, weight.shape, weight, self.eps)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+            return F.rms_norm(x, weight.shape, weight.to(x.dtype), self.eps)
 
 
 def rotary_pairs(head_width: int) -> tuple[int, int, int]:
