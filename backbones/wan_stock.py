@@ -86,7 +86,8 @@ class BorrowedWan(Wan):
         """Ready the layers for one call, in the model's present precision."""
         from diffusers.utils import scale_lora_layers, unscale_lora_layers
 
-        _warn_of_processor(type(self._processor()))
+        kind: type = type(self._processor())
+        _warn_of_processor(kind)
         dtype = self._input_type(self.patch_embedding)
         with ExitStack() as stack:
             # diffusers keeps some layers of a half-precision model in float32, and so are ours.

@@ -274,8 +274,7 @@ class Tokens(_Series):
     positions: [B, N, 3] as float (time, row, column). With a budget of M frames, targets start at time M.
     cameras: N cameras, the one that each token was seen from.
     source: [B, N], each token's index in the history, or -1.
-    has_camera: [B, N], false where a token was seen from no camera, and its entry in `cameras` only fills the place.
-        None means that all have one.
+    has_camera: [B, N], false where a token's entry in `cameras` only fills the place. None means that all have one.
     """
 
     values: Tensor

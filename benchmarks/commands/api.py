@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -86,7 +86,7 @@ def evaluate(
             label = name or getattr(model, "__name__", type(model).__name__)
             if label in CONTROLS:
                 raise MemopsError(f"a row cannot be called '{label}', which is a control. Give another name.")
-            plan = make_plan(request, outsider=PlannedRow(label, predictor=model))
+            plan = make_plan(request, outsider=PlannedRow(label, predictor=cast(Predictor, model)))
         else:
             raise MemopsError(f"evaluate takes a WorldModel, a checkpoint or a function, not {type(model).__name__}")
         results = runner.run(plan)

@@ -2,13 +2,17 @@
 
 import functools
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 
 from ..commands.starter import train_causal, train_memory
 from ..planning.request import assignment
 from . import flags
 
-_STARTERS = {name: functools.partial(train_memory, name) for name in ("gim", "context-as-memory")}
-_STARTERS["causal"] = functools.partial(train_causal)
+_STARTERS: dict[str, Callable[..., object]] = {
+    "gim": functools.partial(train_memory, "gim"),
+    "context-as-memory": functools.partial(train_memory, "context-as-memory"),
+    "causal": train_causal,
+}
 
 
 def add_flags(parser: ArgumentParser) -> None:

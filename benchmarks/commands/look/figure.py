@@ -71,7 +71,8 @@ def _draw_map(axes: Axes, clip: Clip, chunk: Attended, panels: Sequence[_Panel])
     shares = {panel.frame: float(panel.heat.sum()) for panel in panels if panel.frame is not None}
     used = sorted({*chunk.in_use, *shares})
     axes.plot(path[:, 0], path[:, 1], color="0.7", linewidth=0.8)
-    axes.scatter(*path[list(shares), :2].T, s=[_LARGEST_DOT * share for share in shares.values()], color=_USED)
+    dots, areas = path[list(shares)], [_LARGEST_DOT * share for share in shares.values()]
+    axes.scatter(dots[:, 0], dots[:, 1], s=areas, color=_USED)
     for frames, colour in ((used, _USED), ([chunk.start], _NOW)):
         if frames:
             axes.quiver(*path[frames].T, color=colour, scale=7, width=0.012)
