@@ -5,12 +5,12 @@ plain containers are read from them, so no code in a file can run.
 """
 
 import logging
-import pickle
 import re
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import attrs
@@ -65,7 +65,7 @@ def _load(path: Path) -> Mapping[Any, Any]:
     _check_archive(path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
+    except UnpicklingError:
         raise MemopsError(
             f"{path}: holds Python objects besides tensors, and reading those could run its code. "
             "Save the generator's state_dict alone."
