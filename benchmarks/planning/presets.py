@@ -92,6 +92,10 @@ _PAPER: Tree = {
     "estimator": {"name": "direct"},
     "data": {"tests": ["mem_test", "action_space_test", "mirror_test"]},
     "world": {"train_clips": 100, "test_clips": 8, "context": 161, "future": 160},
+    # The paper's model does not mark generated frames, and so neither do its rivals.
+    "memory gim": {"embed_generated": False},
+    "memory ssm": {"embed_generated": False},
+    "memory ttt": {"embed_generated": False},
 }
 
 # Sized for one 24 GB GPU, by counting. Its learning rate and schedule are guesses that no run has tuned.
