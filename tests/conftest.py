@@ -5,6 +5,7 @@ import torch
 from helpers import SHORT, mind
 from threadpoolctl import threadpool_limits
 
+from benchmarks.evaluation import timing
 from benchmarks.report.charts import drawing
 from benchmarks.training import heap
 from memops.nn.learner import Learner
@@ -27,6 +28,13 @@ def own_cache(tmp_path_factory):
 def without_charts(monkeypatch):
     """For tests that never look at a report's page. Drawing its charts is a third of a short run."""
     monkeypatch.setattr(drawing.Chart, "files", lambda _: {"svg": b"<svg/>"})
+
+
+@pytest.fixture
+def without_timing(monkeypatch):
+    """For tests that count a run's chunks. Measuring one's cost repeats it, the more often the faster the machine."""
+    monkeypatch.setattr(timing, "chunk_flops", lambda *_: None)
+    monkeypatch.setattr(timing, "chunk_repeats", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

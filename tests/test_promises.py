@@ -26,7 +26,8 @@ def arguments(name, function):
     """A line an argument, so that adding an optional one breaks no line."""
     yield name
     for place, one in enumerate(inspect.signature(function).parameters.values()):
-        default = f" = {one.default!r}" * (one.default is not one.empty)
+        shown = one.default.__name__ if inspect.isfunction(one.default) else repr(one.default)
+        default = f" = {shown}" * (one.default is not one.empty)
         yield f"{name}({one.name}{f' at {place}' * (one.kind == one.POSITIONAL_OR_KEYWORD)}{default})"
 
 

@@ -23,7 +23,7 @@ def digest(tensors):
     return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_path, monkeypatch):
+def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_path, monkeypatch, without_timing):
     seen, forward, sample = {}, Learner.forward, memops.rollout._sample
 
     def training(self, batch):

@@ -210,7 +210,8 @@ def test_the_report_of_a_function_flags_it_and_shows_its_worst_pairs_first(tmp_p
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "&lt;mixed&gt; ignores the path in 1 of 3 videos" in page and "<mixed>" not in page
     assert re.findall(r'alt="Frames \d+ and \d+ of mem-test-\d+-(\w+)"', page) == ["circle", "loop", "back"]
-    assert len(re.findall('alt="Consistency against the time out of view', page)) == 3
+    curves = page.partition("Consistency against the time out of view")[2]
+    assert re.findall('alt="([^"]*)"', curves)[:3] == ["Turning back", "Completing a circle", "Walking a loop"]
 
 
 def test_the_guides_example_finds_when_its_model_forgets(tmp_path, monkeypatch, without_charts):
