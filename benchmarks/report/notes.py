@@ -15,20 +15,27 @@ def listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def _with_several_seeds(groups: Groups) -> list[str]:
+    """Name the rows that have several seeds, each with its count."""
+    return [f"{name} ({len(rows)})" for name, rows in groups.items() if len(rows) > 1 and not rows[0].is_control]
+
+
 def coverage(groups: Groups) -> str:
     """Say whether the intervals allow for the luck of training."""
-    counts = {name: len(rows) for name, rows in groups.items() if not rows[0].is_control}
-    several = [f"{name} ({count})" for name, count in counts.items() if count > 1]
+    methods = [name for name, rows in groups.items() if not rows[0].is_control]
+    several = _with_several_seeds(groups)
     if not several:
         return "Intervals cover the choice of clips, and not of the training seed: each row has one seed."
-    others = ", and clips alone for the other rows" if len(several) < len(counts) else ""
+    others = ", and clips alone for the other rows" if len(several) < len(methods) else ""
     return f"Intervals cover clips and training seeds for {listed(several)}{others}."
 
 
 def statistics(groups: Groups, clips: int, each: str = "", bold: bool = True) -> list[str]:
     """Explain the brackets, and any `bold` type. `each` says what has that many clips, such as " a task"."""
     if clips < FEWEST_CLIPS:
-        return [f"{clips} clips{each} are too few for intervals, so nothing is bold."]
+        several = _with_several_seeds(groups)
+        seeds = [f"Scores are means over training seeds for {listed(several)}."] if several else []
+        return [f"{clips} clips{each} are too few for intervals, so nothing is bold.", *seeds]
     notes = [f"{clips} clips{each}. Brackets are 95% intervals, and differences are paired by clip.", coverage(groups)]
     return notes + ["Bold beats every other row, and the controls, with paired intervals that exclude zero."] * bold
 

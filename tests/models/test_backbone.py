@@ -14,10 +14,10 @@ from backbones import wan as wan_module
 from backbones.wan import Wan
 from backbones.wan_conditions import WanConfig
 from backbones.wan_vae import WanVae, WanVaeConfig
-from benchmarks.planning.resolver import resolve
+from benchmarks.planning.presets import PRESETS
+from benchmarks.planning.resolver import choose, resolve
 from benchmarks.speed.workloads import Size, Workload
 from memops import Cameras, Chunk, MemopsError, Rollout, Tokens, WorldModel, prune
-from memops.config import Choice
 from memops.nn import attention
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -77,8 +77,9 @@ def test_the_full_size_model_has_the_published_names_and_shapes_and_runs():
     assert (settings.model.size, settings.model.chunk, settings.model.memory_frames) == ((480, 832), 20, 20)
     train, sampler = settings.train, settings.model.sampler
     assert (train.steps, train.learning_rate, train.batch, sampler.steps) == (8000, 1e-5, 32, 50)
+    memory = choose(PRESETS["paper"], "memory", "gim", {})
     with torch.device("meta"):
-        model = WorldModel.initial(attrs.evolve(settings.with_memory(Choice("gim")), base=None))
+        model = WorldModel.initial(attrs.evolve(settings.with_memory(memory), base=None))
         stock = WanTransformer3DModel(num_attention_heads=12, attention_head_dim=128, ffn_dim=8960, num_layers=30)
     assert sum(p.numel() for p in stock.parameters()) == 1_418_996_800
     d = 1536

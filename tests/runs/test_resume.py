@@ -171,7 +171,7 @@ def test_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, m
     assert calls == [0, 1, 2, 2, 0, 1, 2] and outcome(tmp_path / "stopped") == outcome(tmp_path / "alone")
 
 
-def test_scores_do_not_depend_on_the_batch_and_a_batch_resumes_exactly(tmp_path, monkeypatch):
+def test_scores_do_not_depend_on_the_batch_and_a_batch_resumes_exactly(tmp_path, monkeypatch, without_timing):
     """Retrieval draws random points, and the gaps give the clips of one batch histories of different lengths."""
     words = ["--memory", "context-as-memory", "--data", "suite", *QUICK, *sets(data__gap=16, world__test_clips=1)]
     words += ["--cache", tmp_path / "cache"]
@@ -193,7 +193,7 @@ def test_scores_do_not_depend_on_the_batch_and_a_batch_resumes_exactly(tmp_path,
 
     monkeypatch.setattr(Rollout, "step_together", interrupted)
     assert [mind(*words, "--out", tmp_path / "stopped") for _ in range(2)] == [130, 0]
-    assert sizes == [1, 1, 4, 4, 4] and outcome(tmp_path / "stopped") == outcome(tmp_path / "together")
+    assert sizes == [1, 1, 7, 7, 7] and outcome(tmp_path / "stopped") == outcome(tmp_path / "together")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
@@ -242,7 +242,7 @@ def test_no_pickle_is_read_and_no_named_code_is_run(tmp_path, capsys):
 
 def test_what_a_killed_run_was_writing_is_removed_and_what_a_live_one_is_writing_stays(tmp_path):
     out, cache = tmp_path / "out", tmp_path / "cache"
-    killed = "import os, sys, pathlib; from memops.storage import atomic\n"
+    killed = "import os, sys, pathlib; from memops.files.storage import atomic\n"
     killed += "held = [atomic(pathlib.Path(folder, 'file')) for folder in sys.argv[1:]]\n"
     killed += "[draft.__enter__().write_text('half') for draft in held]; os._exit(0)"
     folders = [out, out / "previews", out / "rows/recent/seed-0", cache / "latents"]
