@@ -286,6 +286,7 @@ def test_a_full_disk_names_the_file_and_the_run_goes_on_afterwards(suffix, tmp_p
 
 
 @pytest.mark.parametrize(("stage", "advice"), [("in_training", "train.micro_batch=4"), ("in_rollouts", "run.batch=8")])
+@pytest.mark.usefixtures("without_timing")
 def test_running_out_of_memory_names_a_setting_under_which_the_row_goes_on(stage, advice, probe, tmp_path, capsys):
     calls = []
 
