@@ -50,6 +50,8 @@ class WanConfig:
     """`opencv`, or the GIM-World release's `unreal`."""
     memory_cameras: Literal["own", "targets"] = "own"
     """Memory tokens have their `own` cameras, or as in that release the `targets`'."""
+    partial_cameras: bool = True
+    """Where only some of the memory's tokens have cameras, read those. If false, read none."""
     lora_rank: int = between(0, 0, 4096)
     """Above 0, only adapters of this rank and the new layers are trained."""
     attention: Backend = "auto"
@@ -115,7 +117,8 @@ def _origin(config: WanConfig, chunk: Chunk) -> Cameras:
 def _memory_cameras(config: WanConfig, tokens: Tokens, chunk: Chunk) -> Cameras | None:
     """A camera for each of the memory's tokens, if they have any."""
     if config.memory_cameras == "own" or chunk.cameras is None:
-        return tokens.cameras
+        is_partial = tokens.has_camera is not None
+        return None if is_partial and not config.partial_cameras else tokens.cameras
     times = tokens.positions[..., 0].cpu().long()
     return chunk.cameras.take(times % len(chunk.cameras))
 

@@ -29,6 +29,7 @@ _ADDED_IN_0_2: dict[str, dict[str, Any]] = {
 }
 _ADDED_IN_0_3: dict[str, dict[str, Any]] = {
     "ModelConfig": {"pace": None},
+    "WanConfig": {"partial_cameras": False},
     "GimConfig": {"pose_error": 0.0, "bank": None},
     "ContextAsMemoryConfig": {"near_to": "first"},
     "VmemConfig": {"space_newest": True},

@@ -9,7 +9,7 @@ import shutil
 import attrs
 import pytest
 import torch
-from helpers import DATA, errors, mind, results, rows, sets
+from helpers import DATA, errors, mind, results, rows, sets, walk
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -17,7 +17,7 @@ from benchmarks.planning import spec
 from benchmarks.planning.plan import make_plan
 from benchmarks.planning.request import Request
 from benchmarks.provenance import weights
-from memops import Cameras, Rollout, WorldModel, harness
+from memops import Cameras, Chunk, Rollout, Tokens, WorldModel, harness
 from memops.files import migrations
 from memops.model import ModelConfig
 from memops.registry import registry
@@ -69,6 +69,22 @@ def test_a_format_2_rollout_continues_as_it_did(name):
     expected = load_file(folder / "expected.safetensors")
     found = rollout.step(Cameras.from_c2w(expected["c2w"])).latents
     torch.testing.assert_close(found, expected[name], atol=1e-4, rtol=1e-4)
+
+
+def test_a_released_model_reads_no_cameras_from_a_plugins_summary_and_frames_as_in_its_training():
+    """That release's `Tokens.cat` dropped every camera if one part had none."""
+    model = WorldModel.from_pretrained(DATA / "checkpoints-0.2.0/context-as-memory")
+    wan, noisy = model.backbone, torch.randn(1, 2, *model.codec.latent_shape)
+    summary = Tokens(torch.randn(1, 5, wan.width), torch.zeros(1, 5, 3))
+    joined = Tokens.cat([summary, Tokens.from_grid(torch.randn(1, 2, 2, 2, wan.width), cameras=walk(2))])
+    as_released = Tokens(joined.values, joined.positions)
+
+    def denoised(tokens):
+        return wan.denoise(wan.prepare(tokens, None, Chunk(walk(2, 1), start=4)), noisy, torch.tensor([700.0]))
+
+    assert torch.equal(denoised(joined), denoised(as_released))
+    wan.config = attrs.evolve(wan.config, partial_cameras=True)
+    assert not torch.equal(denoised(joined), denoised(as_released))
 
 
 def test_every_stored_setting_that_was_added_since_has_its_earlier_value():

@@ -140,6 +140,6 @@ def test_a_person_steers_saves_reloads_and_opens_a_second_tab(address, tmp_path)
     assert faults == [] and video.probe(tmp_path / "walk.mp4").frames == 5
 
     saved = {"image": tmp_path / "walk-start.png", "path": tmp_path / "walk-path.txt", "format": "matrices"}
-    cameras = harness.generate("starter:gim", **saved, out=tmp_path / "again.mp4").cameras
+    cameras = harness.generate("starter:gim", **saved, axes="opencv", units="m", out=tmp_path / "again.mp4").cameras
     steps = cameras.positions[0].diff(dim=0).norm(dim=1)
     torch.testing.assert_close(steps, torch.tensor([0, 0, 0.2, 0.2], dtype=torch.float64), atol=1e-6, rtol=0)

@@ -59,7 +59,7 @@ def train_and_generate(model, autocast):
     return loss, generate(model, autocast)
 
 
-@pytest.mark.parametrize("section", [section for section in as_tree(FOOTAGE["cpu"].items()) if section != "train"])
+@pytest.mark.parametrize("section", [name for name in as_tree(FOOTAGE["cpu"].items()) if name.startswith("memory ")])
 def test_what_footage_changes_in_a_memory_runs_too(gpu, section):
     model = tiny_model()
     memory = Choice(section.removeprefix("memory "), as_tree(FOOTAGE["cpu"].items())[section])
