@@ -11,8 +11,8 @@ import pytest
 import torch
 from aiohttp.test_utils import TestClient, TestServer
 
-from ..commands.walk import STARTERS, load_players
-from ..commands.walk.server import application
+from benchmarks.commands.walk import STARTERS, load_players
+from benchmarks.commands.walk.server import application
 
 STEPS, WINDOW, WARM = 5000, 500, 600
 """A walk's store of frames is full after `WARM` steps. Windows of steps are compared from there on."""
