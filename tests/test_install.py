@@ -57,3 +57,8 @@ def test_from_a_wheel_in_a_project_with_packages_of_the_same_names(source, tmp_p
     words = ["--plugin", "mine", "--plugin", "mine", "--memory", "gim,nearest-views", *QUICK, "--out", "out"]
     run(tmp_path / "site/bin/memops-mind", *words, cwd=host, env=env)
     assert {"gim", "nearest-views"} <= set(rows(host / "out"))
+
+    words = ["--checkpoint", "starter:gim", "--metrics", "psnr", "--set", "world.test_clips=2", "--out", "starter"]
+    run(tmp_path / "site/bin/memops-mind", *words, cwd=host, env=env | {"HF_HUB_OFFLINE": "1"})
+    trained, blank = (rows(host / "starter")[name]["metrics"]["psnr"] for name in ("gim", "mean"))
+    assert trained > blank + 2

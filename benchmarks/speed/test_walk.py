@@ -9,7 +9,8 @@ from collections.abc import Callable
 import psutil
 import pytest
 import torch
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp import ClientSession
+from aiohttp.test_utils import TestServer
 
 from benchmarks.commands.walk import STARTERS, load_players
 from benchmarks.commands.walk.server import application
@@ -22,7 +23,9 @@ KEYS = ["left", "w+left", "w", "right", "s+right", "a", "left", "left", "d"]
 async def _walk(checkpoint: str) -> tuple[list[float], list[int]]:
     """Return each step's frames a second, and the process's bytes after it."""
     rates, sizes, process = [], [], psutil.Process()
-    async with TestClient(TestServer(application(load_players([checkpoint]), "127.0.0.1"))) as client:
+    app = application(load_players([checkpoint]), "127.0.0.1")
+    # Not aiohttp's TestClient, which keeps every response and would be measured as growth.
+    async with TestServer(app) as server, ClientSession(server.make_url("/")) as client:
         name = (await (await client.post("/walks", json={"seed": 0})).json())["name"]
         for keys in itertools.islice(itertools.cycle(KEYS), STEPS):
             began = time.perf_counter()
