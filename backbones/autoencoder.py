@@ -88,7 +88,10 @@ def _on_host(learning: bool = False) -> Iterator[None]:
 
 
 class Autoencoder(Codec):
-    """A little autoencoder, fitted to the training clips. Each latent after the first holds two frames."""
+    """A little autoencoder, fitted to the training clips. Each latent after the first holds two frames.
+
+    It is fitted once, on one CPU thread, to the first frames of up to 128 clips. Its weights go into the checkpoint.
+    """
 
     Config = AutoencoderConfig
     stride = _STRIDE

@@ -45,6 +45,9 @@ class Attachment(nn.Module):
 
     It is a submodule of the transformer, so it moves, trains and is synchronised with it. `observe` a history and
     `aim` at the targets; then call the transformer, or its pipeline, as before.
+
+    `tokens` is what the memory gave in the latest call, and `losses` has its own losses, to add to yours.
+    `parameters()` gives the added weights alone. With two transformers, `memory` and `layers` are lists of two.
     """
 
     def __init__(
@@ -175,6 +178,9 @@ class Attachment(nn.Module):
         """Give a camera, and `actions` [B, L, 4], to each latent frame that the next calls denoise.
 
         No actions means idle. `seed` is for memories that draw random numbers.
+
+        Without gradients, the memory is read once for each aim. Aim again after swapping other weights in, as EMA does:
+        the history is then written anew.
         """
         check_target(cameras)
         shape = (*cameras.times.shape, _ACTION_AXES)

@@ -29,6 +29,22 @@ def attach(
     Poses of any unit are scaled to `pace` metres a video frame; with None they are taken to be in metres.
     `config` holds the memory's settings, and `backbone` the Wan backbone's, such as {"cameras": "rays"}.
     The result is a `backbones.wan_attachment.Attachment`, or for two transformers one with the same methods.
+
+    diffusers' own blocks run, so these keep working, whether they are turned on before `attach` or after:
+
+    - Group and sequential offloading. The added weights stay on the GPU.
+    - `enable_layerwise_casting` and `to(torch.bfloat16)`. The added weights stay in float32.
+    - `load_lora_weights`, `add_adapter` and `fuse_qkv_projections`. The added weights are neither adapted nor frozen.
+    - Gradient checkpointing, which covers the memory's blocks too.
+    - `compile_repeated_blocks`, `set_attention_backend` and the first-block cache. `torch.compile` of the whole model
+      gains nothing while a memory is aimed.
+    - Context parallelism, if `memory_attention` is `joint` and the number of processes divides both a frame's tokens
+      and the memory's.
+    - `num_videos_per_prompt`. A prompt's videos share its history and its path.
+
+    After `apply_layerwise_casting`, the model refuses to run. After `apply_group_offloading` of whole blocks to disk,
+    `save` and `load` refuse. peft's `get_peft_model` freezes the added weights. So prefer the transformer's own
+    methods.
     """
     return siblings.load("backbones.wan_experts").attach(
         transformer,

@@ -39,12 +39,18 @@ class MemoryOperator(Component, nn.Module, ABC):
 
     The state is a tree of tensors and value types that lives outside the module. It starts as None, and
     neither method may change it in place.
+
+    The default state is a view of a longer buffer, so use `reshape` on it, and not `view`. Latents of another shape,
+    poses that are not finite, batches that differ and an empty history raise `MemopsError` before your code runs.
     """
 
     objectives: ClassVar[tuple[str, ...]] = ()
     """The training-only losses that this memory has by default."""
     needs_depth: ClassVar[bool] = False
-    """Whether observed frames must come with `depth`. Other memories are never given it."""
+    """Whether observed frames must come with `depth`. Other memories are never given it.
+
+    Targets and generated frames have none, so `write` must also take frames whose `depth` is None.
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -72,7 +78,10 @@ class MemoryOperator(Component, nn.Module, ABC):
         """At most `budget` tokens for generating what the `target` cameras see."""
 
     def losses(self, state: Any, history: Frames, embed: Embed) -> Mapping[str, Tensor]:
-        """The memory's own weighted training losses by name, each a scalar. `state` is what `history` wrote."""
+        """The memory's own weighted training losses by name, each a scalar. `state` is what `history` wrote.
+
+        The names `flow` and `step` are taken.
+        """
         return {}
 
     def sources(self, state: Any, target: Cameras, tokens: Tokens) -> Tensor | None:

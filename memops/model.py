@@ -143,6 +143,10 @@ class WorldModel(nn.Module):
         """Load a memops checkpoint, or one of the GIM-World release.
 
         `base` replaces the folder or hub id that the VAE and text encoder load from, when first used.
+
+        In a GIM-World checkpoint, a latent covers four frames and takes the camera of the first. Its decoder is causal,
+        so give it the history's latents before the chunk's. A caption goes in as `Rollout(model,
+        text=model.backbone.encode_text([caption])[0][None])`.
         """
         folder = hub.locate(path_or_hub_id, subfolder, revision)
         config, is_gim_world = read_config(folder)

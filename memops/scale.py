@@ -77,6 +77,9 @@ class Ruler:
 
     Each batch item takes its unit from the first movement that `after` is shown, and holds it. Until then its
     cameras are put on one spot, which is right in any unit.
+
+    The usual step is the one at which the camera covers half of its distance, so pauses, jitter on one spot, cuts and
+    stray poses do not count. If the history has depth and has not moved, its median depth is taken to be 4 m.
     """
 
     pace: float | None

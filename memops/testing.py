@@ -274,7 +274,17 @@ _CHECKS: dict[str, Callable[[_Trial], None]] = {
 def check_operator(operator: str | type[MemoryOperator], **config: Any) -> None:
     """Raise an AssertionError that lists what a memory, given by name or class, must fix.
 
-    It warns if one long write and many short ones differ, which some memories intend.
+    The memory must:
+
+    - read histories of 1 to 300 frames within the budget, and name only frames that exist;
+    - give a selected frame's tokens that frame's camera, and its index in the whole history;
+    - leave its state, its inputs and the backbone as they were;
+    - give the same tokens twice, whatever else is in the batch;
+    - go on the same from a copy of its state, and from a checkpoint saved after `setup`;
+    - give finite losses, and a gradient to every parameter, under bfloat16 autocast too.
+
+    It warns if one long write and many short ones differ. Training writes a history at once, and a rollout writes it
+    chunk by chunk, so they should agree unless the memory differs by design.
     """
     cls = registry().find("operator", operator) if isinstance(operator, str) else operator
     if not (isinstance(cls, type) and issubclass(cls, MemoryOperator)):

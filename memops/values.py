@@ -142,7 +142,12 @@ class Cameras(_Series):
         return cameras
 
     def check(self) -> None:
-        """Raise a `MemopsError` that names the first camera with an impossible pose, lens or time."""
+        """Raise a `MemopsError` that names the first camera with an impossible pose, lens or time.
+
+        It refuses matrices that are scaled, mirrored, transposed or not finite, and intrinsics that are zero or in
+        pixels. Poses rounded to two decimals pass. It cannot tell world-to-camera matrices, or OpenGL's axes, from the
+        right ones.
+        """
         checks.check_poses(self.c2w.detach())
         checks.check_intrinsics(self.intrinsics.detach())
         checks.check_times(self.times.detach())
@@ -174,6 +179,8 @@ class Frames(_Series):
     depth: [B, T, H, W] z-depth in metres at each latent cell, and 0 where it is unknown.
     source: [B, T], each frame's index in the whole history; None stands for 0, 1, 2, ... `take` and `cat` keep it.
     written: how many frames that history has had. It is set on what a memory's `write` gets and returns.
+
+    To change one field, use `attrs.evolve(frames, latents=...)`, since a new `Frames` counts from 0.
     """
 
     latents: Tensor
@@ -275,6 +282,9 @@ class Tokens(_Series):
     cameras: N cameras, the one that each token was seen from.
     source: [B, N], each token's index in the history, or -1.
     has_camera: [B, N], false where a token's entry in `cameras` only fills the place. None means that all have one.
+
+    `cat` of a summary and of selected frames keeps the frames' cameras and sources. The summary's tokens get a source
+    of -1, and `has_camera` false.
     """
 
     values: Tensor

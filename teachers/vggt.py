@@ -75,7 +75,12 @@ def _encoder_weights(path: Path) -> dict[str, Tensor]:
 
 
 class Vggt(VitTeacher):
-    """VGGT's fine-tuned ViT-L/14 encoder: 1,024 wide, on 37 columns (a 21×37 grid for MIND)."""
+    """VGGT's fine-tuned ViT-L/14 encoder: 1,024 wide, on 37 columns (a 21×37 grid for MIND).
+
+    The paper's "VGGT encoder" could mean two things, and we take `aggregator.patch_embed`. With the same random
+    weights, its features of a 518×294 frame equal those of VGGT's own code (the copy in DengKaiCQ/VGGT-Long). No test
+    repeats that comparison.
+    """
 
     Config = VggtConfig
     licence = "CC BY-NC 4.0 (non-commercial)"

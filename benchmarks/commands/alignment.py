@@ -43,7 +43,17 @@ _SAME_MOMENT = 0.25
 
 @attrs.frozen(kw_only=True)
 class Alignment:
-    """What the user says of the predictions. Each field is the flag of that name."""
+    """What the user says of the predictions. Each field is the flag of that name. Without them:
+
+    - A prediction of another rate is paired by number if it has a frame for each true one, and by time if the two last
+      as long. Frames within a quarter of a frame of each other are then compared, and held until the next such pair.
+    - One of another shape is stretched back, or compared with the same crop of the truth, as its first frames show.
+      Within 3% of the truth's shape, it is cropped as MIND's evaluator does unless it is shown to be stretched.
+    - One that opens with the context's last frame is scored from its second, if it has a frame to spare or plainly
+      lags.
+
+    Any other case is refused.
+    """
 
     pred_fit: str | None = None
     pred_start: str | None = None

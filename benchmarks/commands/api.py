@@ -41,6 +41,10 @@ def run(memory: Any = None, **options: Any) -> Results:
 
     Each flag of the command is a keyword. Where a flag takes a name, its keyword also takes a class or an instance.
     `settings` is {"section.key": value}. A row that fails is listed in the results' `failures`.
+
+    A class `MyMemory` gets the name `my-memory`. An instance of a memory brings its settings, and the weights to start
+    from. Backbones, codecs and objectives are built for each row, so give their classes, as in `backbone=Mine` or
+    `settings={"codec.name": Mine}`. A run with a class stays in one process unless `jobs` is given.
     """
     request = Request.of({"memory": memory, **options})
     return runner.run(make_plan(request)) if request.vary is None else varying.run(request)
@@ -54,7 +58,10 @@ def _one_run(options: dict[str, Any]) -> Request:
 
 
 def train(memory: Any = None, **options: Any) -> WorldModel:
-    """Train one memory, with the options of `run`, and return its model. Nothing is tested."""
+    """Train one memory, with the options of `run`, and return its model. Nothing is tested.
+
+    A later `run` with the same `out` goes on from it.
+    """
     return runner.train(make_plan(_one_run({"memory": memory, **options})))
 
 
@@ -126,7 +133,10 @@ def generate(checkpoint: Any = None, *, out: str | Path, **options: Any) -> Gene
 
 
 def load_clips(data: Any = None, split: str = MEMORY_TEST, **options: Any) -> list[Clip]:
-    """One split of a data set or a folder, as a run with these options would have it."""
+    """One split of a data set or a folder, as a run with these options would have it.
+
+    The splits are `train`, `validation`, `mem_test` and `action_space_test`.
+    """
     found = resolved(_one_run({"data": data, **options}))
     return splits.read_split(found.dataset, split, found.spec)
 

@@ -203,6 +203,10 @@ def fidelity(
 
     `captions` is a file with one on each line, or a list. `policy` is one or several names or classes, and by default
     all. Each other flag of the command is a keyword. What is measured stays in `out`, so a stopped call goes on.
+
+    The difference is the root mean square between a policy's block and `full`'s, in percent of the latents' deviation,
+    with a 95% interval over captions. Blocks whose whole past fits the budget are left out. Bytes are the most that the
+    cache held, and a block's time is the median, without decoding.
     """
     if unknown := options.keys() - causal_setup.OPTIONS:
         raise MemopsError(f"unknown option '{min(unknown)}'. {suggest(min(unknown), causal_setup.OPTIONS)}")

@@ -152,7 +152,13 @@ def _sizes_note(clips: list[Clip], spec: Spec) -> str:
 
 
 def recall(request: Request) -> Results:
-    """Without `request.memory`, every memory that names its sources, and GIM under each pruning rule."""
+    """Without `request.memory`, every memory that names its sources, and GIM under each pruning rule.
+
+    By default there are 1,088 latents of history, with a budget and chunks of 20, in `walls` with 16 rooms. Each of 8
+    clips is read 10 times, with the true frames written in between. `gap` has 16 clips, each away for 1,024 frames;
+    they, and those of `suite`, are read once, at the mark. Visibility is decided on 24×32 depth maps, and a sight from
+    before a surface changed does not count. Results have `metrics["recall"]` and `metrics["frames_kept"]`.
+    """
     assert request.out is not None
     spec, dataset = _resolved(request)
     asked = request.memory or [*list_operators(), *ABLATIONS["pruning"]]

@@ -68,9 +68,10 @@ class Dataset(Component, ABC):
     has_actions: bool = False
     """Whether the clips record the keys that were pressed."""
     defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
-    """Settings that suit these clips, by preset and then by key. Those under "*" are for every preset.
+    """Settings that suit these clips, by preset and then by key, as in {"cpu": {"train.recolour": True}}.
 
-    A key such as "memory gim.keep" is for that memory alone.
+    Those under "*" are for every preset, and those under "recall" for that command. A key such as "memory gim.keep" is
+    for that memory alone.
     """
     for_outside_models: Mapping[str, Any] = MappingProxyType({})
     """Further defaults, by key, for a run of outside models alone and for an export. They may set `data.KEY` too."""

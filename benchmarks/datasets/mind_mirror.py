@@ -71,7 +71,13 @@ def _clip(image: Path, footage: images.ImageFiles, path: Path, route: records.Re
 
 
 def read_clips(folder: Path, perspective: str, fov: float) -> list[Clip]:
-    """A clip for each image and path, named IMAGE/path-PATH."""
+    """A clip for each image and path, named IMAGE/path-PATH.
+
+    The layout comes from a fork's notes on the real data (`src/utils/mirror_test_utils.py` at ffeb0b4), since MIND's
+    own README and evaluator (CSU-JPG/MIND at 8f9c59c) describe only the predictions. We assume that a path has poses as
+    `action.json` does, and that the image stands at the first. Each record gets one frame, whatever the horizon. The
+    evaluator refuses an odd number of frames, so a path of 47 pauses for one at its turning point.
+    """
     pictures, paths = contents(folder)
     if not pictures or not paths:
         raise MemopsError(f"{folder}: expected images such as data-25.png, and paths such as -w.json. {_WITHOUT_IT}")

@@ -74,7 +74,14 @@ class ClipScores(Sparse):
 
 @attrs.define(kw_only=True)
 class Summary(Sparse):
-    """Means over the clips. `floor` has the true video's scores under the estimators."""
+    """The scores of one test.
+
+    metrics: each score's mean over the clips.
+    missing: the reason for each score that is None.
+    clips: each clip's `name`, `frames`, `metrics` and `per_frame` scores.
+    actions: the pose errors for each kind of action.
+    floor: the true video's scores under the estimators.
+    """
 
     metrics: Scores = attrs.field(factory=dict)
     missing: dict[str, str] = attrs.field(factory=dict, repr=False)

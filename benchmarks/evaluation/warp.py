@@ -91,7 +91,10 @@ class Views:
         return float(depths[(errors * (1 + _DOUBT * _OCTAVES.abs())).argmin()])
 
     def warped(self, count: int) -> Iterator[Tensor]:
-        """Draw `count` uint8 frames [H, W, 3] from the mark on, holding only one frame's views at a time."""
+        """Draw `count` uint8 frames [H, W, 3] from the mark on, holding only one frame's views at a time.
+
+        Each blends the 12 context frames nearest in pose. Nearer and newer views weigh more. No codec is used.
+        """
         depth = self.plane_depth()
         targets = np.arange(self.mark, self.mark + count)
         for target, sources in zip(targets.tolist(), self._nearest(targets, depth, _VIEWS).tolist()):

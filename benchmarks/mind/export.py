@@ -10,7 +10,7 @@ from . import flags
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--out", type=flags.path, required=True, metavar="DIR")
+    add("--out", type=flags.path, required=True, metavar="DIR", help="the folder to write")
     add("--data", metavar="NAME|DIR", help="write a model's inputs for these clips, such as loops")
     add("--form", metavar="NAME[:KEY=VALUE…]", help="of those inputs: plain (the default), lingbot or worldplay")
     flags.add_preset(parser)

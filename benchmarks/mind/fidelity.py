@@ -11,7 +11,11 @@ from . import flags
 def add_model_flags(parser: ArgumentParser) -> None:
     """Add the flags for a causal model that `generate` shares."""
     add = parser.add_argument
-    add("--lora", metavar="FILE.pt", help="to merge into a public causal model")
+    add(
+        "--lora",
+        metavar="FILE.pt",
+        help="to merge into a public causal model; LongLive's hub id and folder bring their own",
+    )
     add("--frames", type=flags.positive, metavar="N", help=f"of a causal model's video (default: {DEFAULT_FRAMES})")
 
 
@@ -22,11 +26,23 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--base", metavar="DIR|HUB_ID", help="the pretrained Wan2.1 pipeline, for its text encoder")
     add_model_flags(parser)
     add("--captions", type=flags.path, required=True, metavar="FILE", help="one on each line")
-    add("--policy", type=flags.names, action="extend", metavar="NAME[:KEY=VALUE…][,…]|all", help="(default: all)")
-    add("--seed", type=int, default=0, metavar="N")
+    add(
+        "--policy",
+        type=flags.names,
+        action="extend",
+        metavar="NAME[:KEY=VALUE…][,…]|all",
+        help="the policies to score (default: all)",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="of the noise")
     add("--device", metavar="NAME", help="cpu, cuda, cuda:1 or mps (default: a GPU, if there is one)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, as in model.budget=9")
-    add("--out", type=flags.path, required=True, metavar="DIR")
+    add(
+        "--out",
+        type=flags.path,
+        required=True,
+        metavar="DIR",
+        help="gets fidelity.md, .csv and .json, and keeps each measurement",
+    )
     flags.add_plugins(parser)
 
 

@@ -31,7 +31,9 @@ def seeds(text: str) -> list[int]:
 
 
 def add_plugins(parser: ArgumentParser) -> None:
-    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py|MODULE", help="may be repeated")
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE.py|MODULE", help="load a plugin; may be repeated"
+    )
 
 
 def rows(text: str) -> str:
@@ -47,19 +49,34 @@ def add_rows(parser: ArgumentParser, flag: str, about: str, every: str = "|all")
 
 
 def add_preset(parser: ArgumentParser, default: str | None = None) -> None:
-    parser.add_argument("--preset", choices=list(PRESETS), default=default, help="the sizes and the recipe")
+    parser.add_argument(
+        "--preset",
+        choices=list(PRESETS),
+        default=default,
+        help="the sizes and the recipe (default: cpu; for score, paper; for a checkpoint, its own)",
+    )
 
 
 def add_settings(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--perspective", choices=layout.PERSPECTIVES)
+    add("--perspective", choices=layout.PERSPECTIVES, help="first or third person (default: 1st)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting, as in memory.stride=4")
-    add("--config", type=path, metavar="FILE", help="settings, as JSON")
+    add(
+        "--config",
+        type=path,
+        metavar="FILE",
+        help="settings as JSON, with an object for each section; --set wins over it, and other flags over both",
+    )
 
 
 def add_checkpoint(parser: ArgumentParser, required: bool) -> None:
     add = parser.add_argument
-    add("--checkpoint", required=required, metavar="DIR|FILE.pt|HUB_ID", help="ours, GIM-World or a causal Wan")
+    add(
+        "--checkpoint",
+        required=required,
+        metavar="DIR|FILE.pt|HUB_ID",
+        help="ours, a starter, GIM-World or a causal Wan; a run scores it, or with --steps trains on from it",
+    )
     add("--subfolder", help="of the checkpoint (default: by perspective)")
     add("--revision", help="of the checkpoint on the hub")
     add("--base", metavar="DIR|HUB_ID", help="the pretrained Wan2.1 pipeline")
@@ -74,7 +91,7 @@ def add_computing(parser: ArgumentParser) -> None:
 def add_scoring(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--metrics", metavar="NAME[,…]", help="of those that `list` shows (default: all that are built in)")
-    add("--estimator", metavar="NAME", help="of poses and depth")
+    add("--estimator", metavar="NAME", help="of poses and depth (default: direct)")
     add("--official-frames", action="store_const", const=True, help="drop the frames that MIND's evaluator drops")
     add("--cache", type=path, metavar="DIR", help="to share between runs (default: cache, in --out)")
 

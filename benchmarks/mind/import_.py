@@ -35,11 +35,23 @@ def add_pose_flags(parser: ArgumentParser) -> None:
     add("--world-to-camera", action="store_true", help="the matrices are not camera-to-world")
     add("--units", help="of the poses: m, cm, mm, or the metres in one unit")
     add("--step", type=float, metavar="METRES", help="for poses with no metric scale: the typical move a frame")
-    add("--camera-to-body", type=flags.path, metavar="FILE", help="a sensor.yaml or 4×4 matrix, for a robot's poses")
+    add(
+        "--camera-to-body",
+        type=flags.path,
+        metavar="FILE",
+        help="for a robot's poses: a sensor.yaml, a 4×4 matrix in the poses' unit, or identity (default: the "
+        "sensor.yaml beside the images' folder)",
+    )
     add("--camera", metavar="NAME", help="the poses to take, from a file that has several")
     add("--angles", choices=list(ANGLES), help="the order of a file's three angles")
     add("--frames-per-pose", type=flags.positive, metavar="N", help="interpolate a file that poses every Nth frame")
-    add("--intrinsics", type=flags.path, metavar="FILE", help="a 3×3 matrix, fx fy cx cy, or a calibration file")
+    add(
+        "--intrinsics",
+        type=flags.path,
+        metavar="FILE",
+        help="one lens, or one a pose: a 3×3 matrix or fx fy cx cy, in text, .npy, .npz or JSON, or the YAML of "
+        "OpenCV, ROS, Kalibr or EuRoC. It is in pixels, or in shares of the frame if its centre is below 1",
+    )
     add("--intrinsics-size", metavar="WxH", help="the size that the lens is for (default: the frames')")
     add("--fov", type=float, metavar="DEGREES", help="the horizontal field of view, in place of any lens")
 
@@ -51,7 +63,7 @@ def pose_options(args: Namespace) -> PoseOptions:
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=flags.path, help="a video, a folder of images, a folder of either, or a path with {clip} in it")
-    add("--poses", type=flags.path, required=True, metavar="FILE|DIR")
+    add("--poses", type=flags.path, required=True, metavar="FILE|DIR", help="the cameras, in one of the formats")
     add_pose_flags(parser)
     add("--start-time", type=float, metavar="SECONDS", help="the first frame's time in the log of poses")
     add("--in-order", action="store_true", help="pair poses with frames in order, whatever their names and times")
@@ -60,17 +72,23 @@ def add_flags(parser: ArgumentParser) -> None:
         "--depth",
         type=flags.path,
         metavar="DIR|FILE",
-        help="z-depth: a folder or zip of maps, or one array",
+        help="z-depth: one .npy or .npz, or a folder or zip with a map a frame, as 16-bit PNG, TIFF, .npy, .npz, "
+        "EXR or TartanAir's RGBA. Zero, NaN, infinity and 65535 mean unknown",
     )
     add("--depth-units", metavar="UNITS", help="as --units, or poses, or poses/1000 (default, for floats: poses)")
     add("--depth-registered", action="store_true", help="the depth is from the frames' own view, whatever its look")
-    add("--exif", choices=("obey", "ignore"), help="the images' orientation (default: as the format's tools do)")
+    add(
+        "--exif",
+        choices=("obey", "ignore"),
+        help="the images' orientation (default: obey; formats that are solved on the stored pixels, such as "
+        "colmap, ignore it unless their lens is for the upright size)",
+    )
     add("--background", type=_colour, metavar="COLOUR", help="under what is transparent (default: white)")
     add("--mark-time", type=int, metavar="N", help="how many frames are context (default: two thirds)")
     add("--split", choices=SPLITS, default=BOTH, help="both: test, and train on the context")
-    add("--perspective", choices=layout.PERSPECTIVES, default="1st")
+    add("--perspective", choices=layout.PERSPECTIVES, default="1st", help="first or third person")
     add("--name", help="the clip's name (default: the source's)")
-    add("--caption")
+    add("--caption", help="the clip's text")
     add("--fps", type=flags.positive, default=24, help="for a folder of images")
     add("--out", type=flags.path, required=True, metavar="DIR", help="the root to add the clip to")
 

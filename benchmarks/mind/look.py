@@ -13,7 +13,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--data", metavar="NAME|DIR", help="a data set or a folder (default: room)")
     add("--clip", type=int, default=0, metavar="N", help="which of its test clips, from 0")
     add("--horizon", type=flags.positive, metavar="FRAMES", help="stop after this many generated frames")
-    add("--out", type=flags.path, required=True, metavar="FILE.png|pdf|svg")
+    add("--out", type=flags.path, required=True, metavar="FILE.png|pdf|svg", help="the picture to write")
     flags.add_settings(parser)
     flags.add_plugins(parser)
 

@@ -13,7 +13,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     flags.add_rows(parser, "--memory", "default: all that name their sources, and gim under each pruning rule")
     add("--data", metavar="NAME|DIR", help=f"a data set or a folder, with true depth (default: {DEFAULT_DATA})")
-    add("--seed", type=flags.seeds, default=[0], metavar="N[,N…]")
+    add("--seed", type=flags.seeds, default=[0], metavar="N[,N…]", help="a row for each seed")
     add("--out", type=flags.path, required=True, metavar="DIR", help="keeps the rows that it already has")
     flags.add_settings(parser)
     flags.add_plugins(parser)

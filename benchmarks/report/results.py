@@ -183,12 +183,15 @@ class View(Sparse):
 
 @attrs.define(kw_only=True, repr=False)
 class Results(Sparse):
-    """A table of rows. Print it, or take `rows`.
+    """A table of rows. Print it, or take `rows`. Its attributes are the keys of `results.json`.
 
-    protocol: what rows must share to stand in one table.
+    protocol: what rows must share to stand in one table: data, size, horizon, estimators, model, training and code.
+    columns, notes: how each metric is shown, and the sentences under every table.
     failures, stale: rows that failed, and rows that left the table because their code or weights changed.
     vary: the setting whose values the rows differ in.
     baseline: the row that more tables give each other row's paired difference from.
+    ablations, views: each ablation's rows, and the paths and previews that the report shows.
+    config, versions, hardware: every setting that the run used, and where it ran.
     folder: where the report and its previews are, if anywhere.
     """
 

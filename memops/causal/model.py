@@ -126,6 +126,10 @@ class CausalModel(nn.Module):
         A public model is a `.pt` file of Self-Forcing, Causal Forcing or LongLive, the hub id of one of them, or
         such an id followed by a file's path. `lora` is a file to merge into it. `base` is the Wan2.1 pipeline that
         has the VAE and the text encoder. `settings` is such as {"model.size": (256, 448), "sampler.steps": 2}.
+
+        A public file holds no configuration. Sizes are read from its weights, and the rest is known from its name.
+        `backbone.heads` comes from `base`, or from Wan's 128 channels a head. A file of an unknown name gets
+        Self-Forcing's settings, and the first of its entries `generator_ema`, `generator` and `model`.
         """
         sections = _by_section(settings)
         if base is not None:

@@ -42,6 +42,8 @@ class CausalRollout:
     Latents are [B, T, C, H, W], and return on the host. Cameras have any unit. `text` [B, tokens, channels] is for
     a model that reads captions. A latent's noise depends on `seed`, `clip` and its index alone; give a seed for
     each video, or all get the same noise. `length`, the latents in all, lets an unbounded cache be allocated once.
+
+    To give a caption, pass `text=model.backbone.encode_text([caption])[0][None]`, and call `step` without cameras.
     """
 
     def __init__(

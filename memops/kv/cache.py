@@ -45,6 +45,9 @@ class KVCache:
     None, keys are never changed, and the host applies the `times` that `read` gives. `length` is the video's length
     in latents, if known, so that an unbounded cache is allocated once. Cameras of any unit are rescaled so that their
     usual step is `pace` metres; None takes them as metres.
+
+    `attention` replaces the kernel, as for a mask of your own. A policy that renumbers moves keys from a copy of the
+    originals, which counts in its bytes. No gradient passes through the cache.
     """
 
     def __init__(

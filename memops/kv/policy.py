@@ -71,7 +71,10 @@ class CachePolicy(Component):
         return others[max(len(others) - self.archive, 0) :]
 
     def place(self, past: Past, chosen: list[int]) -> Latents:
-        """Return a time position before `past.start` for each of the `chosen`. The default follows `renumber`."""
+        """Return a time position before `past.start` for each of the `chosen`. The default follows `renumber`.
+
+        One latent may be chosen several times, and so be attended to at several positions.
+        """
         if not self.renumber:
             return chosen
         times = {latent: past.start - age for age, latent in enumerate(sorted(chosen, reverse=True), 1)}

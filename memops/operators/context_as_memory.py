@@ -42,7 +42,12 @@ def _distance(history: Cameras, target: Cameras) -> Tensor:
 
 
 class ContextAsMemory(MemoryOperator):
-    """Context-as-Memory: the newest frame, and those that cover most of what the targets will see."""
+    """Context-as-Memory: the newest frame, and those that cover most of what the targets will see.
+
+    Source: arXiv 2506.03141. Its overlap test has unpublished thresholds, and fails for cameras on one spot. So, like
+    WorldMem, we draw points in the targets' views, and greedily take the frame that sees most of those still uncovered.
+    We add the penalties `distrust` and `nearness`; set both to 0 for the paper's rule.
+    """
 
     Config = ContextAsMemoryConfig
 

@@ -62,7 +62,11 @@ class Level(nn.LazyLinear):
 
 
 class FramePack(MemoryOperator):
-    """FramePack: the newest frames in full, older ones in ever coarser patches, the oldest dropped."""
+    """FramePack: the newest frames in full, older ones in ever coarser patches, the oldest dropped.
+
+    Source: arXiv 2504.12626. Departures: the schedule is derived from the budget, the first frame gets no special
+    place, and a token sits at the centre of what it pools, in place of pooled rotary tables.
+    """
 
     Config = FramePackConfig
 

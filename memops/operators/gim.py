@@ -133,7 +133,23 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 class Gim(MemoryOperator):
-    """GIM-World: learned queries read a pruned history, and a geometry loss shapes what they hold."""
+    """GIM-World: learned queries read a pruned history, and a geometry loss shapes what they hold.
+
+    Source: GIM-World (arXiv 2606.02436). From its release, and not its paper, come the median bandwidths, the jitter,
+    the two anchor frames and `seed_queries`. Departures:
+
+    - Pruning compares forward directions by their chord, because the angle gives no positive definite kernel. The
+      release compares up axes, which ignores a level turn (`kernel=up-angle`).
+    - The bandwidths leave out pairs of poses within `pose_error`, so that jitter on one spot cannot crowd out a walk.
+    - Cameras are relative to the newest frame, which a small model learns from far better. The release uses the first.
+    - Long histories are not thinned before pruning, unless `max_candidates` is set.
+    - Generated frames get a learned vector (`embed_generated`). It starts at zero, and so acts only if training shows
+      such frames.
+    - The geometry head's last layer does not start at zero, where a cosine has no useful gradient.
+
+    Loading one of the authors' checkpoints sets what its weights depend on: the up-axis kernel, thinning,
+    `origin=first`, `backbone.pose_axes`, `backbone.memory_cameras` and `sampler.integer_timesteps`.
+    """
 
     Config = GimConfig
     objectives = ("geometry",)

@@ -74,7 +74,18 @@ def _shown(targets: int, slots: int) -> list[int]:
 
 
 class Mosaic(MemoryOperator):
-    """Mosaic memory: each target's nearest views, projected into it by their depth, and the newest frames."""
+    """Mosaic memory: each target's nearest views, projected into it by their depth, and the newest frames.
+
+    The nearest cell wins, and the mosaic enters at the target's own time. Source: Riemann-Dynamics/Matrix-Game-3.5.
+    Departures:
+
+    - Holes are marked, by a learned latent and a learned token. The original drops them.
+    - Nearness is one distance, in which 4 m count as a radian. The original shortlists by angle, which in a building
+      shortlists other rooms.
+    - All the views are used. The original stops once the mosaic is nearly full.
+    - Only observed frames have depth, so generated frames never enter a mosaic.
+    - The newest frames take at least one slot. With as many targets as slots, one target has no mosaic.
+    """
 
     Config = MosaicConfig
     needs_depth = True

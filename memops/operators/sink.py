@@ -17,7 +17,11 @@ class SinkConfig:
 
 
 class Sink(MemoryOperator):
-    """A frame sink: the first frames for ever, and the newest in the rest of the budget."""
+    """A frame sink: the first frames for ever, and the newest in the rest of the budget.
+
+    Source: NVlabs/LongLive, whose sink is 3 of 12 latents. Departure: it keeps each layer's keys and values, and ours
+    keeps the frames, which the backbone reads afresh for each chunk.
+    """
 
     Config = SinkConfig
 

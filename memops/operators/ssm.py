@@ -74,7 +74,12 @@ def _apply_in_turn(state: Tensor, kept: Tensor, added: Tensor) -> Tensor:
 
 
 class Ssm(MemoryOperator):
-    """A gated delta-rule state of fixed size, which absorbs the frames that leave a local window."""
+    """A gated delta-rule state of fixed size, which absorbs the frames that leave a local window.
+
+    Frames are keyed by their rays, and learned queries read the state along the targets' rays. It is an adaptation of
+    VideoSSM (arXiv 2512.04519), whose state sits inside every block. How GIM-World turned that into tokens is
+    unpublished.
+    """
 
     Config = SsmConfig
 

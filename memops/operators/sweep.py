@@ -76,7 +76,12 @@ def _smoothed(maps: Tensor, window: int) -> Tensor:
 
 
 class Sweep(MemoryOperator):
-    """Plane-sweep stereo over a bounded bank of keyframes: the memory is its guess at the target frames."""
+    """Plane-sweep stereo over a bounded bank of keyframes: the memory is its guess at the target frames.
+
+    The bank is kept by farthest-point sampling in pose. For each target, views that cover it are warped onto several
+    planes, and blended where they agree. The guess goes through the backbone's patch embedding. It is our own; the
+    nearest prior art is `mosaic`, which must be given depth.
+    """
 
     Config = SweepConfig
 

@@ -63,7 +63,13 @@ def ascend(weights: Tensor, k: Tensor, v: Tensor, rate: Tensor) -> Tensor:
 
 
 class Ttt(MemoryOperator):
-    """Test-time training: a small network learns, a chunk at a time, the frames that leave a local window."""
+    """Test-time training: a small network learns, a chunk at a time, the frames that leave a local window.
+
+    Keys come from rays, and learned queries read the network along the targets' rays. It is an adaptation of LaCT
+    (a1600012888/LaCT), whose fast weights sit inside every block. The step is plain, without LaCT's optional Muon, and
+    one learned rate a token serves all three matrices. Frames that do not yet fill a chunk are learned for each read,
+    and then forgotten.
+    """
 
     Config = TttConfig
 

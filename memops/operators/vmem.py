@@ -135,7 +135,19 @@ def _pose_distance(a: Cameras, b: Cameras) -> Tensor:
 
 
 class Vmem(MemoryOperator):
-    """VMem: the newest frame, and those that saw the surfaces which the targets will see."""
+    """VMem: the newest frame, and those that saw the surfaces which the targets will see.
+
+    Depth is lifted to surfels, which are discs that remember the frames that saw them. Rendered into a target, they
+    vote for those frames. A wall hides the surfels behind it. Source: runjiali-rl/vmem. Departures:
+
+    - Depth is given, and only for observed frames; the original also estimates it for generated ones. So ours never
+      retrieves a generated frame. It always keeps the newest, and fills unused slots with the next newest.
+    - Surfels merge when they share a voxel and the axis that they face most. The original searches a ball, and compares
+      normals.
+    - Each target is rendered, and the targets take turns to choose. The original renders their average pose.
+    - A candidate needs 30% of the best frame's votes, since a few rays slip between discs.
+    - `spacing` is a setting. The original takes it from its first five frames.
+    """
 
     Config = VmemConfig
     needs_depth = True

@@ -45,7 +45,15 @@ def overlap(views: Cameras, target: Cameras, radius: float) -> Tensor:
 
 
 class WorldPlay(MemoryOperator):
-    """WorldPlay: the first chunk, the newest frames, and the one other chunk that best overlaps the targets."""
+    """WorldPlay: the first chunk, the newest frames, and the one other chunk that best overlaps the targets.
+
+    Source: Tencent-Hunyuan/HY-WorldPlay, which keeps 4, 12 and 4 of 20 latents, in order of time. Departures:
+
+    - A chunk is a fifth of the budget. With a budget of 2 the first chunk goes, and with 1 only the newest frame stays.
+    - Overlap uses each camera's own lens and a lattice of points, in place of a 60°×35° view and random points.
+    - The last candidate moves back until it is clear of the newest frames, so the budget is always filled.
+    - `distrust` counts against a generated chunk.
+    """
 
     Config = WorldPlayConfig
 

@@ -24,7 +24,10 @@ _ROWS = 4
 
 @attrs.frozen(eq=False)
 class Look:
-    """`chunks` has what every generated chunk attended to, and `picture` shows a few of them."""
+    """`chunks` has what every generated chunk attended to, and `picture` shows a few of them.
+
+    Each chunk has `weights` [frames, tokens], and each token's `sources` and `positions`.
+    """
 
     chunks: list[Attended] = attrs.field(repr=False)
     picture: Path
@@ -52,6 +55,10 @@ def look(checkpoint: str | Path, *, out: str | Path, policy: Any = None, clip: i
     """Roll a test `clip` out, and draw in `out`, a PNG, PDF or SVG, where its frames took their content from.
 
     The `options` are `data`, `perspective`, `horizon`, `set`, `settings`, `config` and `plugin`, as `run` has them.
+
+    A backbone of your own must define `self_attention_layers`. For a memory with the `geometry` loss, the head's and
+    the teacher's features are coloured by their three main directions. Their cosine stands beside that of the context's
+    mean features, which a head could reach with no geometry at all.
     """
     out = Path(out).expanduser()
     if out.suffix.lower() not in figure.FORMATS:

@@ -27,7 +27,15 @@ class DoomConfig:
 
 
 class Doom(Dataset):
-    """Freedoom's levels: walks that leave a room and come back. It needs the extra `doom`."""
+    """Freedoom's levels: walks that leave a room and come back. It needs the extra `doom`.
+
+    Levels 1-18 are for training, 25-28 for validation, and 19-24 and 29-32 for the test. A key moves 25 cm or turns
+    9.6°. There is no pitch, monster, weapon or status bar, and doors stay shut.
+
+    Poses are the engine's own, with 32 map units to the metre. The engine draws heights 1.2 times larger than widths,
+    and the poses are stretched alike. Depth is its 8-bit buffer, good to about 25 cm. It is 0 for the sky and, in
+    frames up to 120×160, for walls beyond 14 m. One version of ViZDoom gives the same pixels each time.
+    """
 
     Config = DoomConfig
     label = "Freedoom: Phase 2 (not MIND)"

@@ -162,6 +162,12 @@ def _read_folder(folder: Path, reading: Reading) -> Poses:
 
 
 def read_matrices(path: Path, reading: Reading) -> Poses:
+    """Read 4×4 or 3×4 matrices from a file, or from a folder with a file a frame.
+
+    In a `.npz` or JSON file, the poses are the array of that shape, or the matrix in each record. A name with `c2w` or
+    `w2c` in it is obeyed, and ViPE's `inds` number the frames. Unreal's matrices, with the position in the last row,
+    are read too. In a folder, a matrix of `-inf` marks a lost frame, which is left out.
+    """
     if path.is_dir():
         return _read_folder(path, reading)
     if arrays.is_array_file(path):

@@ -126,6 +126,11 @@ def read_table(
 
     If a header names all of `columns`, those are taken, wherever they are, and then those of `optional` that it
     names. With `is_path`, more poses than a video may have frames are refused at once.
+
+    Cells may be parted by blanks, tabs, commas or semicolons. A table may have a title, `#` comments, row numbers and
+    decimal commas, and be in UTF-8, UTF-16 or Windows-1252. Columns that a header names may come in any order, and a
+    unit such as `x [cm]` is applied. A header that leaves the meaning open is refused. So are thousands separators; but
+    in a file with no other decimal mark, `1,234` in one cell is read as 1.234.
     """
     if arrays.is_array_file(path):
         return _from_array(path, widths)

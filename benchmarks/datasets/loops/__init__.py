@@ -52,7 +52,13 @@ class LoopsConfig:
 
 
 class Loops(Dataset):
-    """One start image, and a path that sees a new place, leaves it and comes back. Memories train on `room`."""
+    """One start image, and a path that sees a new place, leaves it and comes back. Memories train on `room`.
+
+    Times out of view are spread on a log scale, from the shortest that the turn allows to the longest that fits. A
+    circle needs about 480° of turning. Memories are tested at the pace of `room`, which the settings' defaults give,
+    and so is any model in the same run. Outside models alone get 481 frames of 720×1280 at 16 fps, turning 30° a
+    second.
+    """
 
     Config = LoopsConfig
     label = "loops (not MIND)"

@@ -65,7 +65,10 @@ def make_clips(config: WorldConfig, perspective: str, split: str, size: Size) ->
 
 
 class RoomWorld(Dataset):
-    """One room with painted walls and crates: look all around, wander off, and come back."""
+    """One room with painted walls and crates: look all around, wander off, and come back.
+
+    A key moves the walker 20 cm, or turns it 15°. No other world has a third-person view or an action-space test.
+    """
 
     label = LABEL
     splits = (TRAIN, VALIDATION, MEMORY_TEST, ACTION_TEST)

@@ -61,7 +61,11 @@ class SuiteConfig(
 
 
 class Suite(Dataset):
-    """Eight worlds as tasks of one model. Each has `world.test_clips`; they share `world.train_clips`."""
+    """Eight worlds as tasks of one model. Each has `world.test_clips`; they share `world.train_clips`.
+
+    The test clips are those that each world gives alone. `walls` gets three times `world.context`, and `change` twice,
+    unless `same_context` is set.
+    """
 
     Config = SuiteConfig
     label = "diagnostic suite (not MIND)"

@@ -46,9 +46,20 @@ class ConsistencyConfig:
 class Consistency(RevisitMetric):
     """How like its own first visit a video is when the camera comes back, and how well it follows the path.
 
-    A pair scores by how far the return's likeness to the first visit exceeds its likeness to any other place in the
-    video, as a share of the most that it could. That is scaled down if either frame is blurred, and if the video
-    ignores its path, since a place that never left the view proves no memory.
+    For each of a clip's three to five pairs of a first visit and a return:
+
+    - Frames are shrunk to 64 pixels wide and reduced to their edges and texture. What all frames share is taken away.
+    - The likeness R compares the return with the first visit, at the best alignment within `tolerance` degrees.
+    - C is the return's best likeness to any frame that looks elsewhere. The pair gets (R - C) / (1 - C).
+    - That is scaled down by the sharpness, if either frame has much less detail than the start image.
+    - It is also scaled down if the video ignores its path, since a place that never left the view proves no memory.
+
+    A row "forgets after" the time out of view at which a step down best fits its pairs, if its consistency at least
+    halves there for every kind of return. A place's time out of view is that of the middle of its view.
+
+    Revisit LPIPS and Revisit DINO are the pairs' plain distances, with no alignment. DINO's is 1 minus the cosine of
+    the image tokens of `score.dino_model`, which for outside models is DINOv2-base. Results have R2M-Bench's scores of
+    them as `revisit_lpips_gain`, `revisit_dino_nmr` and so on.
     """
 
     Config = ConsistencyConfig

@@ -41,7 +41,13 @@ def _reference(motion: Motion) -> np.ndarray:
 
 
 class RelativePoseError(MotionMetric):
-    """How far each estimated step of the camera is from the one that was asked for."""
+    """How far each estimated step of the camera is from the one that was asked for.
+
+    This is the relative pose error at step 1 over `score.pose_frames` frames, after Sim(3) alignment, in the
+    reference's units and in degrees. ViPE is compared with the clip's `images.txt`, as in MIND, and any other estimator
+    with the recorded cameras. `step_error` is ours: the same steps at the scale that fits them best, as a share of the
+    true steps.
+    """
 
     keys = ("step_error", "rpe_trans", "rpe_rot")
 
@@ -71,7 +77,11 @@ class RelativePoseError(MotionMetric):
 
 
 class ReprojectionScore(MotionMetric):
-    """Whether a video's estimated depth and poses describe one scene."""
+    """Whether a video's estimated depth and poses describe one scene.
+
+    Each pixel is sent 4 frames on by its estimated depth, and back by that frame's. With e the mean miss as a share of
+    the diagonal, the score is 100·exp(-e / 0.01).
+    """
 
     estimator = "depth_estimator"
     keys = ("reprojection", "reprojection_error", "reprojection_overlap")

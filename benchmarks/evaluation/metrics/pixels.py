@@ -63,7 +63,7 @@ class Mse(Metric):
 
 
 class Psnr(Metric):
-    """The peak signal-to-noise ratio in dB, averaged over frames."""
+    """The peak signal-to-noise ratio in dB, averaged over frames. Identical frames get 100."""
 
     title, digits = "PSNR", 2
 

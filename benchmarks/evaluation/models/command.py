@@ -75,7 +75,24 @@ def _end_of(log: Path) -> str:
 
 
 class Command(VideoModel):
-    """Runs a command for each video, in its own environment."""
+    """Runs a command for each video, in its own environment.
+
+    `run` is split into words first, and its placeholders are filled in afterwards, so a caption is always one argument.
+    To set a variable, begin with `env NAME=VALUE`. The program sees every GPU that memops does. If it fails, times out
+    or writes too few frames, the error quotes its log, and its inputs are kept. The placeholders:
+
+    - `{image}`, `{caption}` and `{seed}` are the start image's file, its caption, and a seed for this clip.
+    - `{path}` is the camera path, as the form has it, and `{inputs}` the folder of all inputs.
+    - `{frames}`, `{height}`, `{width}` and `{fps}` describe the video to make, with its start image.
+    - `{out}` is the `.mp4` to write. `{out_folder}` takes one `.mp4` of any name, or an image a frame.
+
+    The forms:
+
+    - `plain` is a folder with `poses.npy` [F, 4, 4], `intrinsics.npy` [F, 4] in the image's pixels, `actions.npy` [F,
+      4], and `context.mp4` if `context_frames` is over 1. The video has the clip's size, rate and length.
+    - `lingbot` is a folder with `poses.npy` and `intrinsics.npy`, for 4k + 1 frames of 832×480 at 16 fps.
+    - `worldplay` is `pose.json`, with a pose for every fourth frame, for 16k - 3 frames of 832×480 at 24 fps.
+    """
 
     Config = CommandConfig
 

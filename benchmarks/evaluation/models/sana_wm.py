@@ -38,7 +38,10 @@ class SanaWmConfig:
 
 
 class SanaWm(VideoModel):
-    """SANA-WM's first stage, without its refiner. It needs diffusers 0.43."""
+    """SANA-WM's first stage, without its refiner. It needs diffusers 0.43.
+
+    It makes a whole video at once, so lower `data.frames` if that does not fit. Its poses are assumed to be in metres.
+    """
 
     Config = SanaWmConfig
     fps = 16

@@ -55,7 +55,12 @@ def _at(cameras: Cameras, clips: Tensor, index: Tensor) -> Cameras:
 
 
 class Survey(MemoryOperator):
-    """Stereo that knows what each keyframe could see, and that newer sights are right, over a bounded bank."""
+    """Stereo that knows what each keyframe could see, and that newer sights are right, over a bounded bank.
+
+    It is our own. Each view's depth comes from stereo with its neighbours in time. A network of 336 weights, which sees
+    no latent, corrects how likely each depth is. That network learns from the loss `guess`, which needs no true depth.
+    It starts at zero, so an untrained `survey` follows a rule whose constants suit rooms a few metres wide.
+    """
 
     Config = SurveyConfig
 
