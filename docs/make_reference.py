@@ -1,17 +1,18 @@
 """Writes settings.md, which sets each preset's values beside the source's defaults.
 
+autodoc and sphinx-argparse make the rest of the reference. Neither can join a class to its registered name and to the
+presets, so this does.
+
 Run it from the project's root: python -m docs.make_reference
 """
 
-import ast
-import inspect
 import json
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import attrs
+from sphinx.pycode import ModuleAnalyzer
 
 from benchmarks.planning import spec
 from benchmarks.planning.presets import PRESETS
@@ -33,14 +34,13 @@ def _one_line(text: str | None) -> str:
 
 
 def attribute_docs(cls: type) -> dict[str, str]:
-    """The string under each annotated attribute."""
-    docs = {}
-    for base in _our_classes(cls):
-        body: Any = ast.parse(inspect.getsource(base)).body[0]
-        for statement, following in pairwise(body.body):
-            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
-                docs[ast.unparse(statement.target)] = _one_line(ast.literal_eval(following.value))
-    return docs
+    """Give the string under each attribute, as Sphinx reads it."""
+    return {
+        key: _one_line(" ".join(lines))
+        for base in _our_classes(cls)
+        for (owner, key), lines in ModuleAnalyzer.for_module(base.__module__).find_attr_docs().items()
+        if owner == base.__qualname__
+    }
 
 
 def _value(value: Any) -> str:
@@ -66,7 +66,8 @@ def _table(cls: type, section: str, keys: Any = None) -> Iterator[str]:
 
 def settings() -> Iterator[str]:
     yield from (_GENERATED, "", "# Settings", "")
-    yield "Change one with `--set SECTION.KEY=VALUE`. Later layers win: the default, the preset, the data set's own"
+    yield "For looking up a setting. Change one with `--set SECTION.KEY=VALUE`.\n"
+    yield "Later layers win: the default, the preset, the data set's own"
     yield "choices, a checkpoint's model, and your changes. `cpu-long` is `cpu` where it is not named.\n"
     yield "## model\n"
     yield from _table(ModelConfig, "model", spec.MODEL_KEYS)

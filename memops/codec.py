@@ -40,6 +40,7 @@ class Codec(Component, ABC):
     needs_fitting: ClassVar[bool] = False
     """Whether `fit` must run before anything is encoded."""
     latent_shape: LatentShape
+    """A latent's channels, height and width."""
 
     def __init__(self, config: Any, *, size: Size, base: str | None = None) -> None:
         self.config, self.size, self.base = config, size, base
@@ -47,7 +48,10 @@ class Codec(Component, ABC):
 
     @abstractmethod
     def encode(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Frames that do not complete a latent are dropped."""
+        """Frames that do not complete a latent are dropped.
+
+        Start with `frames = self.checked_frames(frames)`.
+        """
 
     @abstractmethod
     def decode(self, latents: Iterable[Tensor]) -> Iterator[Tensor]:

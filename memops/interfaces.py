@@ -46,6 +46,7 @@ class Backbone(Component, nn.Module, ABC):
     """A flow-matching denoiser that attends to memory tokens. It is its own `Embed`."""
 
     width: int
+    """A token's channels."""
 
     def __init__(self, config: Any, *, latent_shape: LatentShape, base: str | None = None) -> None:
         super().__init__()

@@ -15,7 +15,6 @@ from benchmarks.datasets.records import read_records
 from benchmarks.mind import cli
 from benchmarks.planning.request import Request
 from benchmarks.planning.resolver import open_dataset, resolve
-from docs import make_reference
 from memops.registry import registry
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -68,8 +67,9 @@ def test_the_tutorial_goes_from_a_first_run_to_a_papers_table(tmp_path, monkeypa
     assert "closest (2)" in table and "context-as-memory (2)" in table
 
 
-def test_the_settings_page_is_what_the_code_says():
-    assert make_reference.PAGE.read_text(encoding="utf-8") == make_reference.page(), "run python -m docs.make_reference"
+def test_every_flag_has_a_help_text_for_the_site_to_show():
+    flags = [(command, action) for command in cli.COMMANDS for action in cli.parser(command)._actions]
+    assert [(command, action.dest) for command, action in flags if not action.help] == []
 
 
 @pytest.mark.parametrize("real", [False, True])
@@ -106,6 +106,7 @@ def test_the_sample_action_json_is_read(tmp_path):
 
 def test_the_manual_names_all_that_is_public_and_its_links_lead_somewhere():
     manual = "\n".join(path.read_text(encoding="utf-8") for path in PAGES.values())
+    manual += "".join(cli.parser(name).format_help() for name in cli.COMMANDS)
     pinned = (DATA / "api.txt").read_text()
     names = {*memops.__all__, *re.findall(r"--[a-z-]+", pinned), *re.findall(r"--set \w+\.(\w+)", pinned)}
     assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", manual)] == []

@@ -183,7 +183,7 @@ class View(Sparse):
 
 @attrs.define(kw_only=True, repr=False)
 class Results(Sparse):
-    """A table of rows. Print it, or take `rows`. Its attributes are the keys of `results.json`.
+    """A table of rows. Print it, or take `rows`. Its attributes, but for `folder`, are the keys of `results.json`.
 
     protocol: what rows must share to stand in one table: data, size, horizon, estimators, model, training and code.
     columns, notes: how each metric is shown, and the sentences under every table.

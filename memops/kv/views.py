@@ -93,9 +93,13 @@ class Held:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Candidates(Held):
-    """One layer's past tokens and those of the block just written, for `CachePolicy.score`. All is on the device."""
+    """One layer's past tokens and those of the block just written, for `CachePolicy.score`. All is on the device.
+
+    It also has the `keys`, `values`, `latents`, `cells` and `times` of `Held`.
+    """
 
     layer: int
+    """The layer's number."""
     end: int
     """How many latents have been written."""
     tokens_a_latent: int
