@@ -45,7 +45,8 @@ DOOM: Defaults = {
     "cpu-long": _DOOM | {"world.train_clips": 450, "world.test_clips": 64},
 }
 
-LOOPS: Defaults = {"*": {"score.metrics": "consistency", "world.test_clips": 24}}
+LOOPS: Defaults = {"*": {"score.metrics": "consistency", "world.test_clips": 24}} | _small_presets({"sampler.steps": 8})
+"""With their usual one or two steps, the small models draw an unseen place as grey, and so have nothing to remember."""
 LOOPS_FOR_OUTSIDE_MODELS = {
     "data.frames": 481,
     "data.fps": 16,

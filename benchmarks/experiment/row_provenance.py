@@ -118,7 +118,12 @@ class RowParts:
     def _of_policies(self) -> Provenance:
         """The parts that all policies share. A run without policies does not know their model."""
         backbone = siblings.load("backbones.wan_causal").CausalWan
-        settings = {"budget": self._plan.spec.model.memory_frames, "bfloat16": self._plan.spec.train.bfloat16}
+        spec = self._plan.spec
+        settings = {
+            "budget": spec.model.memory_frames,
+            "steps": self._plan.policy_steps,
+            "bfloat16": spec.train.bfloat16,
+        }
         found = {role: self.shared[role] for role in ("data set", "codec")}
         found[GENERATION] = describe_code(GENERATION, PolicyVideos, backbone, config=self._testing | settings)
         if causal := self._plan.causal:

@@ -101,8 +101,13 @@ class Experiment:
         }
         if row.policy is not None:
             assert self.plan.causal is not None
-            budget = spec.model.memory_frames
-            return PolicyVideos(checkpoint=self.plan.causal.folder, policy=row.policy, budget=budget, **rolling_out)
+            return PolicyVideos(
+                checkpoint=self.plan.causal.folder,
+                steps=self.plan.policy_steps,
+                policy=row.policy,
+                budget=spec.model.memory_frames,
+                **rolling_out,
+            )
         trained = None if self.only_evaluates else RowFolder(row.home(self.out)).checkpoint
         return MemoryVideos(start=self.row_model(row), trained=trained, **rolling_out)
 

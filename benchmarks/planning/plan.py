@@ -27,7 +27,7 @@ from .model_rows import check_can_run, model_rows
 from .policy_rows import STARTER, CausalCheckpoint, policy_rows
 from .presets import ABLATIONS, DEFAULT_MEMORY, Tree, overlaid
 from .request import Request, as_tree
-from .resolver import open_dataset, registered, resolve, warn_of_unused_defaults
+from .resolver import dataset_defaults, open_dataset, registered, resolve, warn_of_unused_defaults
 from .rows import PlannedRow
 from .spec import Spec
 from .splits import Splits
@@ -41,6 +41,7 @@ class Plan:
     lost: the memories that a faulty plugin should have supplied.
     skipped: a sentence on each row that cannot run here.
     causal: the model that policies share, if there are any.
+    policy_steps: its denoising steps, if the user or the data set chose them. Otherwise it keeps its own.
     teacher: None if no row needs one.
     identity: what its folder keeps for life.
     relatives: other folders whose training it may reuse.
@@ -55,6 +56,7 @@ class Plan:
     skipped: list[str]
     checkpoint: Checkpoint | None
     causal: CausalCheckpoint | None
+    policy_steps: int | None
     teacher: Choice | None
     identity: dict[str, Any]
     out: Path
@@ -163,17 +165,28 @@ def _memories(request: Request, found: Resolved) -> list[Any]:
     return asked or ([] if found.causal or request.model else [DEFAULT_MEMORY])
 
 
+def _policy_steps(request: Request, found: Resolved) -> int | None:
+    chosen = overlaid(dataset_defaults(found.dataset, found.spec.preset), request.changes())
+    return found.spec.model.sampler.steps if "steps" in chosen.get("sampler", {}) else None
+
+
+def _refuse_what_no_policy_takes(changes: Tree, causal: CausalCheckpoint) -> None:
+    keys = [f"{section}.{key}" for section in ("backbone", "sampler") for key in changes.get(section, {})]
+    if unused := [key for key in keys if key != "sampler.steps"]:
+        raise MemopsError(
+            f"{unused[0]} is for memories' models, and this run has none. Policies run on {causal.name} as it was "
+            "saved, but for sampler.steps. To change more, save a copy from CausalModel.with_settings."
+        )
+
+
 def _rows(request: Request, found: Resolved) -> tuple[list[PlannedRow], list[str], list[str]]:
     """Return the rows, the memories that are lost to a faulty plugin, and a sentence on each row that is skipped."""
     spec, trained = found.spec, found.checkpoint.config.memory if found.checkpoint else None
     planned, lost = rows.memory_rows(_memories(request, found), spec, trained)
     skipped: list[str] = []
     if found.causal:
-        if not planned and (unused := sorted(request.changes().keys() & {"sampler", "backbone"})):
-            raise MemopsError(
-                f"the {unused[0]} settings are for memories' models, and this run has none. Policies run on "
-                f"{found.causal.name} as it was saved; to change it, save a copy from CausalModel.with_settings."
-            )
+        if not planned:
+            _refuse_what_no_policy_takes(request.changes(), found.causal)
         policies, skipped = policy_rows(request.policy or [found.causal.config.policy], spec, found.causal)
         planned += policies
     planned += model_rows(request.model, spec)
@@ -241,6 +254,7 @@ def make_plan(request: Request, outsider: PlannedRow | None = None, relatives: t
         skipped=skipped,
         checkpoint=checkpoint,
         causal=found.causal,
+        policy_steps=_policy_steps(request, found),
         teacher=teacher,
         identity=identity | {"version": found.version},
         out=out,

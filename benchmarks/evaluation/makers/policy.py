@@ -39,6 +39,8 @@ class PolicyVideos(VideoMaker):
     """All policies share the model in the folder `checkpoint`. A `swapped` row is handed another clip's context."""
 
     checkpoint: Path
+    steps: int | None
+    """Denoising steps a block, in place of the model's own."""
     policy: Choice
     budget: int
     inputs: Inputs
@@ -49,7 +51,8 @@ class PolicyVideos(VideoMaker):
 
     @functools.cached_property
     def model(self) -> CausalModel:
-        return CausalModel.from_pretrained(self.checkpoint)
+        settings = {} if self.steps is None else {"sampler.steps": self.steps, "sampler.levels": ()}
+        return CausalModel.from_pretrained(self.checkpoint, settings=settings)
 
     @functools.cached_property
     def _policy(self) -> CachePolicy:
