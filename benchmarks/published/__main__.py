@@ -11,7 +11,7 @@ import psutil
 from memops import MemopsError
 
 from ..support.messages import log
-from . import frozen, running
+from . import frozen, pages, running
 from .running import Runner
 from .store import Store
 from .studies import STUDIES, Study
@@ -36,6 +36,7 @@ def parser() -> ArgumentParser:
     mode = result.add_mutually_exclusive_group()
     mode.add_argument("--draw", action="store_true", help="drop every row, and draw new worlds from the last commit")
     mode.add_argument("--again", metavar="ROW", help="run one row of a study with today's code, and compare its score")
+    mode.add_argument("--write-only", action="store_true", help="run nothing, and write the tables as they stand")
     return result
 
 
@@ -96,14 +97,17 @@ def main(argv: Sequence[str] | None = None, clone: Path = CLONE) -> int:
         if args.draw:
             Store(clone / STORE, frozen.draw(clone)).save()
         store = Store.load(clone / STORE)
-        went_well = _again(store, args, clone) if args.again else _finish(store, args, clone)
+        if args.again:
+            return 0 if _again(store, args, clone) else 1
+        is_complete = args.write_only or _finish(store, args, clone)
+        pages.write(clone, store)
     except (MemopsError, OSError) as error:
         log.error(f"{error}")
         return _BAD_INPUT
     except KeyboardInterrupt:
         log.info("stopped. Run the command again, without --draw, to continue.")
         return _STOPPED
-    return 0 if went_well else 1
+    return 0 if is_complete else 1
 
 
 if __name__ == "__main__":

@@ -98,3 +98,5 @@ _STUDIES = (
     ),
 )
 STUDIES = {study.name: study for study in _STUDIES}
+BUDGETS = {2: "budget-2", 4: "suite", 8: "budget-8"}
+"""The study that has the policies at each budget, in latents."""
