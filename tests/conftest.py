@@ -1,11 +1,12 @@
+import gc
 import weakref
 
+import lean
 import pytest
 import torch
-from helpers import SHORT, mind
+from helpers import ROOT, SHORT, mind
 from threadpoolctl import threadpool_limits
 
-from benchmarks.evaluation import timing
 from benchmarks.report.charts import drawing
 from benchmarks.training import heap
 from memops.nn.learner import Learner
@@ -16,6 +17,16 @@ threadpool_limits(1)
 heap.tune()
 
 
+def pytest_collection_modifyitems(items):
+    """This folder's own files have the longest tests. Run them first, so that no worker ends on one alone."""
+    items.sort(key=lambda item: item.path.parent != ROOT / "tests")
+
+
+def pytest_collection_finish():
+    """What has been imported by now is never freed, and each collection of garbage would go through it all."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Recordings stay out of the user's cache."""
@@ -24,17 +35,34 @@ def own_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture
-def without_charts(monkeypatch):
-    """For tests that never look at a report's page. Drawing its charts is a third of a short run."""
-    monkeypatch.setattr(drawing.Chart, "files", lambda _: {"svg": b"<svg/>"})
+@pytest.fixture(scope="session", autouse=True)
+def lean_runs():
+    with lean.without_extras(), lean.without_waste():
+        yield
 
 
 @pytest.fixture
-def without_timing(monkeypatch):
-    """For tests that count a run's chunks. Measuring one's cost repeats it, the more often the faster the machine."""
-    monkeypatch.setattr(timing, "chunk_flops", lambda *_: None)
-    monkeypatch.setattr(timing, "chunk_repeats", lambda *_: None)
+def with_charts():
+    with lean.with_extras("charts"):
+        yield
+
+
+@pytest.fixture
+def with_previews():
+    with lean.with_extras("previews"):
+        yield
+
+
+@pytest.fixture
+def with_timing():
+    with lean.with_extras("timing"):
+        yield
+
+
+@pytest.fixture
+def with_controls():
+    with lean.with_extras("controls"):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,6 @@ from memops.registry import registry
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
-COMMAND = [sys.executable, "-m", "benchmarks.mind"]
 ENV = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
@@ -30,8 +28,9 @@ def sets(**changes):
 
 
 SHORT = sets(world__train_clips=3, world__test_clips=2, world__context=10, world__future=4)
-QUICK = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT, *sets(monitor__clips=0)]
-TINY = {"world.train_clips": 3, "world.test_clips": 2, "world.context": 10, "world.future": 4, "monitor.clips": 0}
+QUICK = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT, *sets(monitor__clips=0, train__batch=2)]
+TINY = {"world.train_clips": 3, "world.test_clips": 2, "world.context": 10, "world.future": 4}
+TINY |= {"monitor.clips": 0, "train.batch": 2}
 """The settings of `QUICK`, for Python."""
 
 

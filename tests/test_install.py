@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import COMMAND, ENV, QUICK, ROOT, rows
+import warm
+from helpers import ENV, QUICK, ROOT, rows
 
 PACKAGES = ("memops", "backbones", "teachers", "benchmarks")
+WITHOUT_CHECKOUT = f"import sys\nsys.path[:] = [p for p in sys.path if p != {str(ROOT)!r}]\n"
 
 
 def run(*command, **options):
@@ -27,8 +29,16 @@ def installed(requirement, site):
     """An environment in which memops is `requirement`, and not this checkout."""
     options = ["-q", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
     run(sys.executable, "-m", "pip", "install", *options, requirement)
-    (site / "sitecustomize.py").write_text(f"import sys\nsys.path[:] = [p for p in sys.path if p != {str(ROOT)!r}]")
+    (site / "sitecustomize.py").write_text(WITHOUT_CHECKOUT)
     return ENV | {"PYTHONPATH": str(site)}
+
+
+def run_warm(call, *words, **options):
+    """Start the installed copy with that function of `runpy`. A warm process reads no `sitecustomize`."""
+    script = f"{WITHOUT_CHECKOUT}import memops, runpy\n"
+    script += f"assert not memops.__file__.startswith({str(ROOT / 'memops')!r})\n"
+    script += f"runpy.{call}(sys.argv.pop(1), run_name='__main__')"
+    warm.run("-c", script, *words, other_copy=True, **options)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
@@ -37,7 +47,7 @@ def test_from_a_git_url(source, tmp_path):
     for words in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "All"]):
         run("git", *words, cwd=source)
     env = installed(f"git+{source.as_uri()}", tmp_path / "site")
-    run(*COMMAND, "--memory", "gim", *QUICK, cwd=tmp_path, env=env)
+    run_warm("run_module", "benchmarks.mind", "--memory", "gim", *QUICK, cwd=tmp_path, env=env)
     (out,) = tmp_path.glob("runs/*")
     assert rows(out)["gim"]["metrics"]["psnr"] > 0 and (out / "report.html").exists()
 
@@ -59,6 +69,6 @@ def test_from_a_wheel_in_a_project_with_packages_of_the_same_names(source, tmp_p
     assert {"gim", "nearest-views"} <= set(rows(host / "out"))
 
     words = ["--checkpoint", "starter:gim", "--metrics", "psnr", "--set", "world.test_clips=2", "--out", "starter"]
-    run(tmp_path / "site/bin/memops-mind", *words, cwd=host, env=env | {"HF_HUB_OFFLINE": "1"})
+    run_warm("run_path", tmp_path / "site/bin/memops-mind", *words, cwd=host, env=env | {"HF_HUB_OFFLINE": "1"})
     trained, blank = (rows(host / "starter")[name]["metrics"]["psnr"] for name in ("gim", "mean"))
     assert trained > blank + 2

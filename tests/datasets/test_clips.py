@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import subprocess
-import sys
+import weakref
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 import torch
-from helpers import ENV, QUICK, ROOT, errors, mind, numbered, rows, write_clip
+from helpers import QUICK, errors, mind, numbered, rows, write_clip
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -173,20 +172,23 @@ def test_input_past_the_limits_is_refused(tmp_path, monkeypatch):
     refused("limit of 8192 pixels")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory as Linux reports it")
-def test_memory_for_pixels_does_not_grow_with_the_clip(tmp_path):
-    """Holding the longer clip would take 200 MB more."""
-    for count in (200, 2000):
-        write_clip(tmp_path / f"{count}/1st_data/test/mem_test/a", numbered(count, (144, 256)), count - 100)
-    script = """
-import pathlib, re, sys
-from benchmarks.mind.cli import main
-for count in ("200", "2000"):
-    root = pathlib.Path(sys.argv[1], count)
-    words = "--memory recent --steps 0 --metrics psnr --set model.chunk=20 --set sampler.steps=1".split()
-    assert main([*words, "--data", str(root), "--out", str(root / "out")]) == 0
-    print("peak", re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-"""
-    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, env=ENV, text=True)
-    short, long = (int(line[5:]) for line in printed.splitlines() if line.startswith("peak "))
-    assert long - short < 60_000
+@pytest.mark.usefixtures("with_controls")
+def test_the_frames_held_at_once_do_not_grow_with_the_clip(tmp_path, monkeypatch):
+    """benchmarks/speed/test_scale.py measures the bytes, on long clips."""
+    alive, counts, read = weakref.WeakValueDictionary(), [], video.read
+
+    def counted(*arguments):
+        for frame in read(*arguments):
+            alive[id(frame)] = frame
+            counts.append(len(alive))
+            yield frame
+
+    def most_held(frames):
+        root = tmp_path / str(frames)
+        write_clip(root / "1st_data/test/mem_test/a", numbered(frames, (48, 64)), frames - 4)
+        counts.clear()
+        assert mind("--memory", "recent", "--steps", 0, "--metrics", "psnr", "--data", root, "--out", root / "out") == 0
+        return max(counts)
+
+    monkeypatch.setattr(video, "read", counted)
+    assert most_held(120) <= most_held(60) < 50

@@ -17,7 +17,6 @@ from benchmarks.planning.request import Request
 from benchmarks.report import tables
 from memops import harness
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 LEFT, RIGHT = [0, 0, 0, 1], [0, 0, 0, 2]
 
 

@@ -299,6 +299,7 @@ def test_the_third_person_is_refused(tmp_path, capsys):
     assert "no 3rd-person clips" in errors(capsys)[0]
 
 
+@pytest.mark.usefixtures("with_controls", "with_charts")
 def test_a_run_on_the_suite_scores_each_task_and_its_pixels(tmp_path):
     short = sets(world__train_clips=5, world__test_clips=1, world__context=8, world__future=4, data__gap=2)
     words = ["--steps", 2, "--metrics", "psnr,task_psnr", *short, "--set", "monitor.clips=0", "--out", tmp_path]

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import warm
 from helpers import ENV, QUICK, ROOT, errors, mind, results, rows, sets
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 EXAMPLE = ROOT / "examples/nearest_views.py"
 OUTSIDERS = """
 import torch, memops
@@ -61,10 +61,6 @@ def memops_operators(): return {"greedy": Greedy, "rotten": Rotten, "recent": Gr
 """
 
 
-def python(script, *words, cwd=ROOT, **env):
-    return subprocess.check_output([sys.executable, "-c", script, *words], cwd=cwd, env=ENV | env, text=True)
-
-
 def test_a_loose_file_of_15_lines_reaches_the_table(tmp_path, capsys):
     assert len(EXAMPLE.read_text().splitlines()) <= 15
     assert mind("--plugin", EXAMPLE, "--memory", "nearest-views", *QUICK, "--out", tmp_path) == 0
@@ -95,6 +91,7 @@ def test_an_outside_teacher_objective_and_backbone_and_an_edit_to_them(tmp_path)
     assert scores[0] != scores[1] and list(tmp_path.glob("rows/*/old-1-seed-0/checkpoint"))
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_faulty_plugins_cost_the_rest_nothing(tmp_path, capsys):
     (faulty := tmp_path / "faulty.py").write_text(FAULTY)
     (broken := tmp_path / "broken.py").write_text("import absent_module")
@@ -120,7 +117,7 @@ memops.load_plugin(sys.argv[1])
 memops.testing.check_operator("nearest-views")
 print(memops.list_operators())
 """
-    assert "'fading'" in python(script, EXAMPLE, PYTHONPATH=str(tmp_path / "site"))
+    assert "'fading'" in warm.run("-c", script, EXAMPLE, env={"PYTHONPATH": str(tmp_path / "site")})
 
 
 def test_a_host_model_learns_with_gim_and_no_operator_loads_a_large_library():
@@ -131,7 +128,8 @@ for name in memops.list_operators():
 runpy.run_path("examples/own_world_model.py")["main"](150)
 assert not {"diffusers", "transformers", "xformers"} & set(sys.modules)
 """
-    own, other = (float(part.split(":")[1]) for part in python(script).split(";"))
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=ENV, text=True)
+    own, other = (float(part.split(":")[1]) for part in printed.split(";"))
     assert own < 0.25 * other
 
 

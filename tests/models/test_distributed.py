@@ -7,9 +7,11 @@ import sys
 import time
 from types import SimpleNamespace
 
+import lean
 import pytest
 import torch
-from helpers import ENV, QUICK, ROOT, TINY, mind, outcome, rows, sets, weights
+import warm
+from helpers import QUICK, TINY, mind, outcome, rows, sets, weights
 
 from benchmarks.experiment import free_memory, workers
 from benchmarks.experiment.run_state import Experiment
@@ -24,7 +26,7 @@ WORDS = [*QUICK, "--steps", "3", *sets(train__muon_rate=0, train__learning_rate=
 WORDS += sets(train__micro_batch=1, train__save_every=0, train__recompute="true", monitor__clips=1, monitor__times=2)
 WATCHED = """
 import json, os, pathlib, shutil, sys
-import torch
+import lean, torch
 from benchmarks.mind.cli import main
 from benchmarks.training import snapshot
 from benchmarks.training.processes import Cluster
@@ -46,7 +48,8 @@ def watched(path, learner, optimisers, notes, cluster):
         shutil.copy(path, out / "step-2")
 
 snapshot.save, Cluster.unsharded = watched, counted
-sys.exit(main())
+with lean.without_extras(), lean.without_waste():
+    sys.exit(main())
 """
 TELLING = """
 import pathlib, memops
@@ -66,10 +69,11 @@ def memops_operators():
 """
 
 
-def torchrun(*words):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    env = ENV | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    subprocess.run([*launch, "--nproc-per-node", "2", *words], cwd=ROOT, env=env, check=True, timeout=500)
+def torchrun(script, *words):
+    """Its two processes are forks, so that they too start warm."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    warm.run(*launch, "--start-method", "fork", "--run-path", script, *words, env=env)
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +105,12 @@ def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_p
 
 def test_rollouts_are_the_same_on_two_processes(alone, tmp_path):
     words = ["--checkpoint", alone / "rows/gim/seed-0/checkpoint", *QUICK, "--steps", "0"]
-    torchrun("-m", "benchmarks.mind", *words, "--out", tmp_path)
+    torchrun(lean.__file__, *words, "--out", tmp_path)
     assert outcome(tmp_path)["videos"] == outcome(alone)["videos"]
 
 
-def test_rows_side_by_side_equal_rows_in_turn(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("with_previews", "with_controls")
+def test_a_workers_rows_equal_rows_in_turn_and_its_messages_reach_our_logger(tmp_path, monkeypatch, caplog):
     """The parent waits until the worker has taken a row of its own."""
     words, take = [*WORDS, "--memory", "gim,recent"], workers._run_free_groups
 
@@ -116,8 +121,10 @@ def test_rows_side_by_side_equal_rows_in_turn(tmp_path, monkeypatch):
 
     assert mind(*words, "--out", tmp_path / "in turn") == 0
     monkeypatch.setattr(workers, "_run_free_groups", after_the_worker)
+    caplog.clear()
     assert mind(*words, "--jobs", 2, "--out", tmp_path / "side by side") == 0
     assert outcome(tmp_path / "side by side") == outcome(tmp_path / "in turn")
+    assert "recent, seed 0: training: 3/3" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from benchmarks.evaluation import generation
 from benchmarks.training.samples import Samples
 from memops import MemopsError, WorldModel
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 RELEASE = DATA / "gim-world/checkpoint"
 
 

@@ -3,13 +3,12 @@
 import re
 import shutil
 
+import lean
 import pytest
 import torch
 from helpers import ROOT, errors, mind, outcome, results, rows, sets
 
 from memops import CausalModel, CausalRollout
-
-pytestmark = pytest.mark.usefixtures("without_charts")
 
 WORLD = sets(world__test_clips=3, world__context=12, world__future=6)
 BRIEF = ["--data", "room", "--metrics", "psnr", *WORLD]
@@ -42,7 +41,8 @@ def memops_policies():
 def first(tmp_path_factory):
     """A finished run. Copy it before running in it."""
     out = tmp_path_factory.mktemp("policies") / "out"
-    assert mind("--policy", "full,window,camera,memflow", "--swapped", "--out", out, *BRIEF) == 0
+    with lean.with_extras("controls"):
+        assert mind("--policy", "full,window,camera,memflow", "--swapped", "--out", out, *BRIEF) == 0
     return out
 
 
@@ -164,7 +164,7 @@ def test_the_budget_can_be_varied(tmp_path):
     ],
 )
 def test_a_bad_request_is_named_before_any_work(policy, fault, tmp_path, capsys):
-    assert mind("--policy", policy, "--out", tmp_path / "out", *BRIEF) != 0
+    assert mind("--policy", policy, "--out", tmp_path / "out", *BRIEF, *sets(world__train_clips=1)) != 0
     assert fault in " ".join(errors(capsys))
     assert not (tmp_path / "out/rows").exists()
 
@@ -195,5 +195,5 @@ def test_the_guide_builds_a_policy_in_under_fifteen_lines_that_beats_the_window(
 
 
 def test_a_setting_that_no_policys_model_would_take_is_refused(tmp_path, capsys):
-    assert mind("--policy", "window", "--set", "sampler.steps=4", "--out", tmp_path) == 2
-    assert "sampler settings are for memories' models" in errors(capsys)[0]
+    assert mind("--policy", "window", "--set", "sampler.guidance=2", "--out", tmp_path) == 2
+    assert "sampler.guidance is for memories' models" in errors(capsys)[0]

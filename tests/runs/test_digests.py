@@ -3,14 +3,14 @@
 import ast
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import attrs
 import pytest
-from helpers import ENV, QUICK, ROOT, mind, rows, sets
+import warm
+from helpers import QUICK, ROOT, mind, rows, sets
 
 import memops
 from benchmarks.evaluation import stage as generation
@@ -22,7 +22,6 @@ from memops import sources
 from memops.config import Choice
 from memops.registry import registry
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 PACKAGES = ("memops", "backbones", "teachers", "benchmarks")
 
 
@@ -55,6 +54,7 @@ class Executed:
 
 
 @pytest.mark.parametrize("data", ["room", "folder"])
+@pytest.mark.usefixtures("with_controls", "with_timing")
 def test_every_file_that_a_stage_executes_is_in_a_digest_of_its_row(data, exported, tmp_path, monkeypatch):
     covered, executed, describe = {}, {}, digests.Code.__init__
 
@@ -73,7 +73,7 @@ def test_every_file_that_a_stage_executes_is_in_a_digest_of_its_row(data, export
     monkeypatch.setattr(digests.Code, "__init__", described)
     monkeypatch.setattr(row_training, "stage", SimpleNamespace(train=train, CurrentModel=None))
     monkeypatch.setattr(row_runner, "stage", SimpleNamespace(generate=generate, batches=generation.batches))
-    words = ["--memory", "gim,mosaic", *QUICK, "--steps", 1, *sets(train__batch=2, train__own_history=1)]
+    words = ["--memory", "gim,mosaic", *QUICK, "--steps", 1, *sets(train__own_history=1)]
     if data == "folder":
         words += ["--data", exported, *sets(data__true_depth=False, codec__name="learned", codec__steps=1)]
     assert mind(*words, "--out", tmp_path) == 0
@@ -101,15 +101,11 @@ class Clone:
 
     def python(self, *words):
         """The checkout is on the path too, after this copy, as it is when installed editable."""
-        env = ENV | {"PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT)])}
-        done = subprocess.run(
-            [sys.executable, *map(str, words)], cwd=self.folder, env=env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stderr
+        env = {"PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT)])}
+        return warm.run(*words, cwd=self.folder, env=env, other_copy=True)
 
     def run(self, *words, out="out"):
-        said = self.python("-m", "benchmarks.mind", *QUICK, "--jobs", 1, *words, "--out", out)
+        said = self.python("-m", "lean", *QUICK, "--jobs", 1, *words, "--out", out)
         return said, {name: row["metrics"]["psnr"] for name, row in rows(self.folder / out).items()}
 
 

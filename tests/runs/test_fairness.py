@@ -13,8 +13,6 @@ from benchmarks.datasets import video
 from memops import harness
 from memops.registry import registry
 
-pytestmark = pytest.mark.usefixtures("without_charts")
-
 
 def run(out, memory, settings=None, **options):
     options = {"steps": 2, "metrics": "psnr", **options}
@@ -160,6 +158,7 @@ def test_scoring_a_second_model_keeps_the_first_unless_the_truth_changed(tmp_pat
     assert harness.load_results(tmp_path / "out/results-old-1.json").row("a").metrics["psnr"] == first["a"]
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_an_exported_world_trains_with_the_settings_of_the_built_in_one(exported, tmp_path):
     built_in, folder = (run(tmp_path / str(n), "gim", data=data) for n, data in enumerate((None, exported)))
     for key in ("data", "train", "model"):
@@ -192,6 +191,7 @@ def test_a_codec_is_fitted_once_and_its_weights_are_in_the_checkpoint(tmp_path):
     assert memops.WorldModel.from_pretrained(tmp_path / "b/rows/recent/seed-0/checkpoint").codec.level > 50
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_the_depth_after_the_mark_changes_no_rollout_and_true_depth_is_marked(tmp_path):
     clips = {split: harness.load_clips(split=split, settings=TINY) for split in ("train", "mem_test")}
 

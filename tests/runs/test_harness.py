@@ -23,7 +23,8 @@ def digest(tensors):
     return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_path, monkeypatch, without_timing):
+@pytest.mark.usefixtures("with_controls")
+def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_path, monkeypatch):
     seen, forward, sample = {}, Learner.forward, memops.rollout._sample
 
     def training(self, batch):
@@ -55,12 +56,13 @@ def test_every_memory_gets_the_same_backbone_samples_steps_noise_and_budget(tmp_
 
 
 def test_a_short_run_learns_to_use_its_memory(tmp_path):
-    size = sets(world__train_clips=60, world__test_clips=6, world__future=10)
-    assert mind("--steps", 200, "--swapped", "--metrics", "psnr", *size, "--out", tmp_path) == 0
+    size = sets(world__train_clips=60, world__test_clips=6, world__context=18, world__future=10, monitor__clips=0)
+    assert mind("--steps", 120, "--swapped", "--metrics", "psnr", *size, "--out", tmp_path) == 0
     psnr = {name: row["metrics"]["psnr"] for name, row in rows(tmp_path).items()}
     assert psnr["gim"] > psnr["gim (another clip's memory)"] + 1
 
 
+@pytest.mark.usefixtures("with_charts", "with_previews", "with_timing", "with_controls")
 def test_the_default_run_prunes_and_writes_what_it_promises(tmp_path, capsys):
     size = sets(world__train_clips=2, world__test_clips=1)
     assert mind("--memory", "GIM", "--steps", 1, *size, "--out", tmp_path) == 0
@@ -74,6 +76,7 @@ def test_the_default_run_prunes_and_writes_what_it_promises(tmp_path, capsys):
     assert f"{row['metrics']['psnr']:.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_the_truth_after_the_mark_does_not_reach_a_rollout(exported, tmp_path):
     films = []
     for shade in (0, 255):
@@ -86,6 +89,7 @@ def test_the_truth_after_the_mark_does_not_reach_a_rollout(exported, tmp_path):
     assert {path.parts[1] for path in films[0] if films[0][path] != films[1][path]} == {"codec"}
 
 
+@pytest.mark.usefixtures("with_controls", "with_charts", "with_previews")
 def test_third_person_with_the_action_space_and_mirror_tests(tmp_path):
     tests = sets(data__tests="mem_test,action_space_test,mirror_test")
     assert mind("--perspective", "3rd", *QUICK, *tests, "--out", tmp_path) == 0

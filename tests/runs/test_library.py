@@ -7,6 +7,7 @@ import sys
 from types import MappingProxyType
 
 import attrs
+import lean
 import numpy as np
 import pytest
 import torch
@@ -82,6 +83,7 @@ def test_python_gives_the_commands_scores_as_a_table_and_leaves_torch_as_it_was(
     assert harness.load_results(tmp_path / "a").rows[0].clips == found.rows[0].clips
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_the_released_settings_give_the_released_scores(tmp_path, monkeypatch):
     """`scores-0.1.0.json` has what version 0.1.0 gave for this run. Never write it again."""
     then = {"sampler": {"steps": 4}, "train": {"replay": 0.5}}
@@ -93,7 +95,12 @@ def test_the_released_settings_give_the_released_scores(tmp_path, monkeypatch):
     memories = ["gim", "context-as-memory", "framepack", "ssm", "sweep", "uniform", "recent"]
     world = {"train_clips": 6, "test_clips": 3, "context": 20, "future": 8}
     found = harness.run(
-        memories, steps=12, swapped=True, metrics="mse,psnr,ssim", settings={"world": world}, out=tmp_path
+        memories,
+        steps=12,
+        swapped=True,
+        metrics="mse,psnr,ssim",
+        settings={"world": world, "monitor.clips": 0},
+        out=tmp_path,
     )
     found.rows.remove(found.row("warp"))  # a later control
     assert {row.name for row in found.rows} == set(released)
@@ -105,6 +112,7 @@ def test_the_released_settings_give_the_released_scores(tmp_path, monkeypatch):
         assert gain == pytest.approx(released[name]["psnr"] - released[swapped]["psnr"], rel=0.5)
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_the_example_gets_a_table_of_its_own_memory_data_set_and_metric(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["own_benchmark.py", "3"])
@@ -174,6 +182,7 @@ def test_any_function_is_scored_and_cannot_read_the_future(tmp_path, monkeypatch
             harness.evaluate(function, **SMALL)
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_vary_gives_one_table_and_a_curve_and_the_same_from_report(tmp_path):
     words = ["--memory", "uniform,recent", *QUICK]
     assert mind(*words, "--vary", "model.memory_frames=2,4", "--out", tmp_path / "all") == 0
@@ -187,7 +196,8 @@ def test_vary_gives_one_table_and_a_curve_and_the_same_from_report(tmp_path):
         name: row["metrics"] for name, row in merged.items()
     }
     assert [varied[f"recent @ model.memory_frames={n}"]["cost"]["tokens"] for n in (2, 4)] == [48, 96]
-    assert mind("report", tmp_path / "all") == 0
+    with lean.with_extras("charts"):
+        assert mind("report", tmp_path / "all") == 0
     for out in ("all", "r"):
         assert 'alt="PSNR against model.memory_frames"' in (tmp_path / out / "report.html").read_text(encoding="utf-8")
     assert mind("report", tmp_path / "2", tmp_path / "4", "--vary", "train.batch", "--out", tmp_path / "no") == 2
@@ -198,7 +208,7 @@ def test_vary_gives_one_table_and_a_curve_and_the_same_from_report(tmp_path):
     [
         ("sampler.steps=1,2", ["gim", "recent"], ["gim @ sampler.steps=1", "recent @ sampler.steps=2"]),
         ("objective.weight=0.05,1", ["gim", "recent", "gim"], ["gim @ objective.weight=1.0", "recent"]),
-        ("world.context=6,8", ["gim", "recent"] * 2, ["gim @ world.context=6", "mean @ world.context=8"]),
+        ("world.context=6,8", ["gim", "recent"] * 2, ["gim @ world.context=6", "frozen @ world.context=8"]),
     ],
 )
 def test_vary_trains_only_what_the_setting_reaches(vary, trained, names, tmp_path, trainings):
@@ -230,6 +240,7 @@ def test_a_memory_without_weights_is_tried_on_anothers_backbone(tmp_path, capsys
     assert mind(*words, "--memory", "gim") == 2 and "gim has weights of its own" in errors(capsys)[0]
 
 
+@pytest.mark.usefixtures("with_charts")
 def test_training_shows_its_losses_and_validation_and_changes_no_weight(tmp_path, capsys, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -286,6 +297,7 @@ def test_a_memorys_own_loss_is_logged_and_an_objective_without_a_teacher_gets_no
     assert not (tmp_path / "cache/features").exists()
 
 
+@pytest.mark.usefixtures("with_previews")
 def test_the_report_shows_all_that_gims_pruning_kept(tmp_path):
     found = harness.run("gim:keep=6", steps=1, out=tmp_path, **SMALL)
     row, (clip, _) = found.rows[0], harness.load_clips(settings=TINY)

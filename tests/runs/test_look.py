@@ -73,7 +73,6 @@ def test_a_policys_attention_is_laid_on_the_frames_that_it_holds(tmp_path):
     assert found.picture.read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.usefixtures("without_charts")
 def test_a_users_memory_needs_no_code_and_a_geometry_head_is_shown_where_there_is_one(tmp_path, capsys):
     plugin = ["--plugin", "probe"]
     assert mind(*plugin, "--memory", "probe,probe:objective=geometry", *QUICK, "--out", tmp_path) == 0

@@ -2,15 +2,10 @@
 
 import logging
 import sys
-import time
 
-import pytest
-from helpers import QUICK, TINY, mind
+from helpers import TINY
 
-from benchmarks.experiment import workers
 from memops import harness
-
-pytestmark = pytest.mark.usefixtures("without_charts")
 
 
 def run(out):
@@ -32,16 +27,3 @@ def test_a_host_that_prints_its_own_log_sees_each_message_once(tmp_path, capsys,
     run(tmp_path)
     lines = capsys.readouterr().err.splitlines()
     assert lines and all(line.startswith("host: ") for line in lines)
-
-
-def test_a_workers_messages_pass_through_the_main_processs_logger(tmp_path, caplog, monkeypatch):
-    take = workers._run_free_groups
-
-    def after_the_worker(experiment, claims):
-        while not (claims / "group 1").exists():
-            time.sleep(0.05)
-        take(experiment, claims)
-
-    monkeypatch.setattr(workers, "_run_free_groups", after_the_worker)
-    assert mind("--memory", "recent,uniform", *QUICK, "--jobs", 2, "--out", tmp_path) == 0
-    assert "uniform, seed 0: training: 2/2" in caplog.text

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,25 +10,21 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from helpers import COMMAND, ENV, QUICK, ROOT, SHORT, errors, mind, outcome, results, rows, sets, small_model
+import warm
+from helpers import QUICK, SHORT, errors, mind, outcome, results, rows, sets, small_model
 
 from benchmarks.planning import workspace
 from memops import MemopsError, Rollout, WorldModel
 from memops.files.storage import atomic, read_tensors
 from memops.nn.learner import Learner
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 KILLS = int(os.environ.get("MEMOPS_KILLS", 4))
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
-def start(words, out):
-    return subprocess.Popen([*COMMAND, *words, "--out", out], cwd=ROOT, env=ENV, stdout=subprocess.DEVNULL)
-
-
 def wait_until(ready, process):
     while not ready():
-        assert process.poll() is None, "the run ended before it could be stopped"
+        assert process.is_alive(), "the run ended before it could be stopped"
         time.sleep(0.005)
 
 
@@ -38,20 +33,22 @@ def test_sigkill_at_random_moments_in_every_stage(tmp_path):
     """Set MEMOPS_KILLS=20 for the long version."""
     size = sets(world__train_clips=4 * KILLS, world__test_clips=KILLS, world__context=20, world__future=8)
     words = ["--steps", str(5 * KILLS), "--metrics", "psnr,ssim,rpe", *size, *sets(train__save_every=0)]
+    words += sets(train__batch=2, monitor__clips=1, monitor__times=2)
     assert mind(*words, "--out", tmp_path / "alone") == 0
     out, rng = tmp_path / "killed", random.Random(0)
 
     def files(pattern):
         return {(path, path.exists() and path.stat().st_ino) for path in out.glob(pattern)}
 
-    stages = ["cache/*/*.npy", "rows/gim/*/snapshot.*", "rows/gim/*/1st_data/*/*/video.mp4", "rows/[fmn]*/**/*.mp4"]
+    stages = ["cache/*/*.npy", "rows/gim/*/snapshot.*", "rows/gim/*/1st_data/*/*/video.mp4", "rows/frozen/**/*.mp4"]
     for kill in range(KILLS):
         pattern = stages[kill * len(stages) // KILLS]
-        before, process = files(pattern), start(words, out)
+        before, process = files(pattern), warm.start("-m", "lean", *words, "--out", out)
         wait_until(lambda: files(pattern) - before, process)  # noqa: B023
         time.sleep(rng.uniform(0, 0.05))
         process.kill()
-        assert process.wait() == -signal.SIGKILL
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
     assert mind(*words, "--out", out) == 0
     assert outcome(out) == outcome(tmp_path / "alone") and not list(out.glob("rows/**/.draft-*"))
 
@@ -171,7 +168,7 @@ def test_a_rollout_resumes_at_its_chunk_and_finished_work_is_skipped(tmp_path, m
     assert calls == [0, 1, 2, 2, 0, 1, 2] and outcome(tmp_path / "stopped") == outcome(tmp_path / "alone")
 
 
-def test_scores_do_not_depend_on_the_batch_and_a_batch_resumes_exactly(tmp_path, monkeypatch, without_timing):
+def test_scores_do_not_depend_on_the_batch_and_a_batch_resumes_exactly(tmp_path, monkeypatch):
     """Retrieval draws random points, and the gaps give the clips of one batch histories of different lengths."""
     words = ["--memory", "context-as-memory", "--data", "suite", *QUICK, *sets(data__gap=16, world__test_clips=1)]
     words += ["--cache", tmp_path / "cache"]
@@ -246,7 +243,7 @@ def test_what_a_killed_run_was_writing_is_removed_and_what_a_live_one_is_writing
     killed += "held = [atomic(pathlib.Path(folder, 'file')) for folder in sys.argv[1:]]\n"
     killed += "[draft.__enter__().write_text('half') for draft in held]; os._exit(0)"
     folders = [out, out / "previews", out / "rows/recent/seed-0", cache / "latents"]
-    subprocess.run([sys.executable, "-c", killed, *folders], cwd=ROOT, env=ENV, check=True)
+    warm.run("-c", killed, *folders)
     (out / ".draft-0123abcd").touch()  # as earlier versions named them
     assert len(list(tmp_path.rglob(".draft-*"))) == 5
     with atomic(cache / "latents/of-another-run") as live:
@@ -286,7 +283,6 @@ def test_a_full_disk_names_the_file_and_the_run_goes_on_afterwards(suffix, tmp_p
 
 
 @pytest.mark.parametrize(("stage", "advice"), [("in_training", "train.micro_batch=4"), ("in_rollouts", "run.batch=8")])
-@pytest.mark.usefixtures("without_timing")
 def test_running_out_of_memory_names_a_setting_under_which_the_row_goes_on(stage, advice, probe, tmp_path, capsys):
     calls = []
 
@@ -296,7 +292,7 @@ def test_running_out_of_memory_names_a_setting_under_which_the_row_goes_on(stage
             raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     getattr(probe, stage).append(allocate)
-    words = ["--plugin", "probe", "--memory", "probe", *QUICK, "--steps", 3, "--out", tmp_path]
+    words = ["--plugin", "probe", "--memory", "probe", *QUICK, "--steps", 3, *sets(train__batch=8), "--out", tmp_path]
     assert mind(*words) == 1 and f"--set {advice}" in errors(capsys)[-1]
     assert mind(*words, "--set", advice) == 0
     assert len(calls) == 5  # a step in two halves, or the second clip's two chunks: nothing finished is redone

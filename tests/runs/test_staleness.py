@@ -4,6 +4,7 @@ import importlib
 import shutil
 import signal
 
+import lean
 import pytest
 import torch
 from helpers import QUICK, TINY, mind, outcome, results, rows, sets
@@ -13,7 +14,6 @@ import memops
 from benchmarks.provenance.digests import Code
 from memops import harness
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 MEMORY = """
 import memops
 {imports}
@@ -198,6 +198,16 @@ def test_two_classes_from_one_function_are_told_apart(tmp_path):
     assert runs[0].row("scaled").metrics != runs[1].row("scaled").metrics
 
 
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A run of `recent`. Copy it before running in it."""
+    out = tmp_path_factory.mktemp("finished")
+    with lean.with_extras("previews"):
+        assert mind("--memory", "recent", *QUICK, "--out", out) == 0
+    return out
+
+
+@pytest.mark.usefixtures("with_previews")
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -210,14 +220,12 @@ def test_two_classes_from_one_function_are_told_apart(tmp_path):
         "rows/recent/seed-0/checkpoint/backbone.safetensors",
     ],
 )
-def test_what_a_run_made_it_makes_again_if_it_is_cut_short(pattern, tmp_path, capsys):
-    words = ["--memory", "recent", *QUICK, "--out", tmp_path]
-    assert mind(*words) == 0
+def test_what_a_run_made_it_makes_again_if_it_is_cut_short(pattern, finished, tmp_path, capsys):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     before, damaged = outcome(tmp_path)["scores"], list(tmp_path.glob(pattern))
     for path in damaged:
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    capsys.readouterr()
-    assert mind(*words, "--memory", "uniform") == 0
+    assert mind("--memory", "recent", "--memory", "uniform", *QUICK, "--out", tmp_path) == 0
     said = capsys.readouterr().err
     assert damaged and (any(f"{path} is damaged" in said for path in damaged) or "starting anew" in said)
     assert before.items() <= outcome(tmp_path)["scores"].items()

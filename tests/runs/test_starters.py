@@ -14,8 +14,8 @@ def test_they_are_small_and_each_card_has_the_command_that_made_it():
         assert f"benchmarks.mind starter {name} " in (STARTERS / name / "README.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.usefixtures("without_charts")
 @pytest.mark.parametrize("name", ["gim", "context-as-memory"])
+@pytest.mark.usefixtures("with_controls")
 def test_a_memorys_starter_beats_copying_on_rooms_of_another_seed(name):
     assert WorldModel.from_pretrained(f"starter:{name}").config.memory.name == name
     found = harness.evaluate(f"starter:{name}", metrics="psnr", settings={"world.seed": 77, "world.test_clips": 4})

@@ -22,7 +22,6 @@ from memops.files import migrations
 from memops.model import ModelConfig
 from memops.registry import registry
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 CLIPS = [*sets(world__test_clips=2, world__context=12, world__future=4), "--metrics", "psnr"]
 CHECKPOINTS = sorted(path.parent for path in DATA.glob("checkpoints-*/*/config.json"))
 BEGUN_WITH = sets(world__train_clips=2, world__test_clips=1, world__context=6, world__future=2)
@@ -103,6 +102,7 @@ def test_a_plugin_that_extends_a_built_in_memory_gets_its_earlier_values_too():
     assert migrations.completed({"keep": 3}, mine) == migrations.completed({"keep": 3}, gim) != {"keep": 3}
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_a_run_folder_of_the_first_release_opens_whole_and_goes_on(tmp_path, trainings, capsys):
     out = shutil.copytree(DATA / "run-0.1.0", tmp_path / "out")
     old = psnr(out)
@@ -135,6 +135,7 @@ def made(out):
     return {path: path.stat().st_ino for pattern in patterns for path in out.glob(pattern)}
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_a_run_folder_of_the_second_release_needs_one_flag_once_and_redoes_nothing(second_release, trainings):
     out, words = second_release
     old, before = psnr(out), made(out)

@@ -8,7 +8,6 @@ from helpers import errors, mind, rows, write_clip
 
 from benchmarks.datasets import video
 
-pytestmark = pytest.mark.usefixtures("without_charts")
 SMALL = ["--preset", "cpu", "--metrics", "psnr", "--set", "score.fit=cover"]
 MARK, FUTURE = 3, 12
 NOISE = np.random.default_rng(0).integers(0, 256, (FUTURE + 1, 24, 32, 3), np.uint8)

@@ -12,8 +12,6 @@ from benchmarks.evaluation.metrics.poses import relative_pose_errors, steps
 from memops import MemopsError
 from memops.registry import create
 
-pytestmark = pytest.mark.usefixtures("without_charts")
-
 
 def rotation_errors(clips):
     """As shares of the true turn: for the true video, a frozen one and a reversed one."""
@@ -111,6 +109,7 @@ sys.exit(json.dumps([*seen, pathlib.Path(__file__).with_name("emptied").exists()
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.usefixtures("with_controls")
 def test_vipe_in_the_current_folder_runs_once_a_video_and_is_not_asked_for_depth(tmp_path, monkeypatch, fails):
     body = f"""
 video, out = pathlib.Path(sys.argv[2]), sys.argv[4]

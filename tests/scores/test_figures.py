@@ -21,6 +21,7 @@ from benchmarks.report.grouping import sections
 from benchmarks.report.results import Varied
 
 AWKWARD = ["[x] a_b & 5% #1 $x^2$ ~{}\\relax", "*λ=0.5, ±2° é ą 記憶 😀", "gim --stride"]
+pytestmark = pytest.mark.usefixtures("with_charts")
 
 
 @pytest.fixture

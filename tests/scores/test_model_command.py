@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import subprocess
 import sys
 import time
 
@@ -12,12 +11,12 @@ import pytest
 import scripted_models as scripted
 import stand_in_model
 import torch
-from helpers import COMMAND, ENV, ROOT, SHORT, errors, mind, rows, sets
+import warm
+from helpers import ROOT, SHORT, errors, mind, rows, sets
 from PIL import Image
 
 from benchmarks.datasets import video
 from benchmarks.datasets.loops import Loops
-from benchmarks.evaluation.controls import CONTROLS
 from memops import harness
 
 SMALL = {"data.size": [48, 64], "data.fps": 8, "data.speed": 120, "data.frames": 41, "world.test_clips": 3}
@@ -27,8 +26,7 @@ STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/stand_in_model.py")])
 
 @pytest.fixture(autouse=True)
 def cheap(monkeypatch):
-    """Leave out the networks that `consistency` would download, and the slower control."""
-    monkeypatch.delitem(CONTROLS, "warp")
+    """Leave out the networks that `consistency` would download."""
     monkeypatch.setitem(Loops.for_outside_models, "score.download", False)
 
 
@@ -45,7 +43,7 @@ def clip_scores(out, name="command"):
 
 
 @pytest.mark.parametrize("form", ["plain", "lingbot", "worldplay"])
-def test_a_program_that_reads_a_form_and_remembers_scores_high(form, tmp_path, without_charts):
+def test_a_program_that_reads_a_form_and_remembers_scores_high(form, tmp_path):
     assert mind(*LOOPS, *sets(world__test_clips=1, data__returns="loop"), *command(form), "--out", tmp_path) == 0
     found = rows(tmp_path)
     assert list(found) == ["command", "frozen"] and found["command"]["kind"] == "model"
@@ -53,21 +51,19 @@ def test_a_program_that_reads_a_form_and_remembers_scores_high(form, tmp_path, w
     assert found["frozen"]["metrics"]["consistency"] == 0
 
 
-def test_a_killed_run_goes_on_from_its_last_finished_clip(tmp_path, without_charts):
+def test_a_killed_run_goes_on_from_its_last_finished_clip(tmp_path):
     hang, calls = tmp_path / "hang", tmp_path / "calls.log"
     hang.mkdir()
     (hang / "mem-test-0002-loop").touch()
     words = [*LOOPS, *sets(score__download=False), "--jobs", "1"]
     words += command("plain", shlex.join(["--calls", str(tmp_path / "calls"), "--hang-at", str(hang)]))
-    process = psutil.Popen(
-        [*COMMAND, *words, "--out", tmp_path / "killed"], cwd=ROOT, env=ENV, stderr=subprocess.DEVNULL
-    )
+    process = warm.start("-m", "lean", *words, "--out", tmp_path / "killed")
     while not (hang / "worker").exists():
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.1)
-    for victim in [process, *process.children(recursive=True)]:
+    for victim in [process, *psutil.Process(process.pid).children(recursive=True)]:
         victim.kill()
-    process.wait()
+    process.join()
 
     (hang / "mem-test-0002-loop").unlink()
     assert mind(*words, "--out", tmp_path / "killed") == 0
@@ -82,7 +78,7 @@ def test_a_killed_run_goes_on_from_its_last_finished_clip(tmp_path, without_char
     assert clip_scores(tmp_path / "killed") == clip_scores(tmp_path / "whole")
 
 
-def test_videos_made_elsewhere_score_as_the_same_program_does_here(tmp_path, without_charts, capsys, monkeypatch):
+def test_videos_made_elsewhere_score_as_the_same_program_does_here(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").mkdir()
     Image.fromarray(scripted.panoramas()[0].numpy()).save("photos/hall.png")
@@ -162,7 +158,7 @@ def sana_wm(tmp_path):
     return tmp_path / "sana"
 
 
-def test_a_tiny_sana_wm_makes_every_frame_of_a_path_that_is_not_its_length(sana_wm, tmp_path, without_charts):
+def test_a_tiny_sana_wm_makes_every_frame_of_a_path_that_is_not_its_length(sana_wm, tmp_path):
     words = [*LOOPS, *sets(data__fps=16, data__speed=240, data__frames=28, data__returns="back", world__test_clips=1)]
     model = f"sana-wm:weights={sana_wm}:height=64:width=96:steps=1"
     assert mind(*words, "--model", model, "--out", tmp_path / "out") == 0
@@ -181,7 +177,7 @@ class Watches(Holds):
     context_frames = None
 
 
-def test_one_image_is_enough_for_mind_and_not_for_the_suite(exported, tmp_path, without_charts, capsys):
+def test_one_image_is_enough_for_mind_and_not_for_the_suite(exported, tmp_path, capsys):
     assert mind("--data", "suite", *SHORT, *command("plain"), "--out", tmp_path / "suite") == 2
     assert re.search("starts from one image.*--data loops", errors(capsys)[0]) and not (tmp_path / "suite").exists()
     on_mind = harness.run(model=Holds, data=exported, metrics="psnr", out=tmp_path / "mind")
@@ -191,7 +187,7 @@ def test_one_image_is_enough_for_mind_and_not_for_the_suite(exported, tmp_path, 
     assert on_suite.row("watches", task="gap").metrics["psnr"] > 5
 
 
-def test_our_own_memories_and_policies_run_on_loops(tmp_path, without_charts):
+def test_our_own_memories_and_policies_run_on_loops(tmp_path):
     short = sets(world__train_clips=2, world__context=10, world__future=4, world__test_clips=1, data__frames=25)
     assert mind("--data", "loops", *short, "--memory", "mosaic", "--steps", 1, "--out", tmp_path / "memory") == 0
     assert 0 <= rows(tmp_path / "memory")["mosaic"]["metrics"]["consistency"] < 0.3
@@ -199,6 +195,7 @@ def test_our_own_memories_and_policies_run_on_loops(tmp_path, without_charts):
     assert rows(tmp_path / "policy")["policy:full"]["clips"][0]["pairs"][0]["likeness"] > 0.3
 
 
+@pytest.mark.usefixtures("with_charts", "with_previews")
 def test_the_report_of_a_function_flags_it_and_shows_its_worst_pairs_first(tmp_path):
     def model(clip):
         script = {"back": scripted.remembers, "circle": scripted.hashes_the_pose, "loop": scripted.blurs}
@@ -214,7 +211,7 @@ def test_the_report_of_a_function_flags_it_and_shows_its_worst_pairs_first(tmp_p
     assert re.findall('alt="([^"]*)"', curves)[:3] == ["Turning back", "Completing a circle", "Walking a loop"]
 
 
-def test_the_guides_example_finds_when_its_model_forgets(tmp_path, monkeypatch, without_charts):
+def test_the_guides_example_finds_when_its_model_forgets(tmp_path, monkeypatch):
     guide = (ROOT / "docs/outside-models.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names := {"__name__": "sample"})

@@ -5,11 +5,13 @@ import json
 import shutil
 from statistics import median
 
+import lean
 import pytest
 import torch
 from helpers import QUICK, errors, mind, results
 
 from benchmarks.evaluation.timing import count_flops
+from benchmarks.report import page as report_page
 
 MARKUP = "<script>alert(1)<b>_a_&|%"
 
@@ -22,7 +24,8 @@ def run(exported, tmp_path_factory):
         records = json.loads((clip / "action.json").read_text())
         (clip / "action.json").write_text(json.dumps(records | {"caption": "</p><img src=x onerror=alert(2)>"}))
         clip.rename(clip.with_name(name))
-    assert mind("--data", root, "--memory", "uniform,recent", *QUICK, "--out", root / "run") == 0
+    with lean.with_extras():
+        assert mind("--data", root, "--memory", "uniform,recent", *QUICK, "--out", root / "run") == 0
     return root / "run"
 
 
@@ -61,6 +64,15 @@ def test_flops_are_two_for_each_multiplication():
     with torch.no_grad():
         assert count_flops(lambda: layer(q)) == 2 * 10 * 8 * 3
         assert count_flops(lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q)) == 2 * 2 * 2 * 5 * 5 * 8
+
+
+def test_past_a_limit_of_bytes_the_page_leaves_out_later_clips_but_never_the_first(run, tmp_path, monkeypatch):
+    """benchmarks/speed/test_scale.py measures the page of 30 rows of 200 long clips."""
+    assert report_page._MEDIA_BYTES < 10e6
+    videos = (run / "report.html").read_text(encoding="utf-8").count("<video")
+    monkeypatch.setattr(report_page, "_MEDIA_BYTES", 1)
+    assert mind("report", run, "--out", tmp_path) == 0
+    assert (videos, (tmp_path / "report.html").read_text(encoding="utf-8").count("<video")) == (2 * 8, 8)
 
 
 def test_text_stays_text(run):

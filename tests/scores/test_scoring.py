@@ -16,8 +16,6 @@ from benchmarks.evaluation.generation import write_video
 from benchmarks.evaluation.metrics.base import Compared
 from memops.registry import create
 
-pytestmark = pytest.mark.usefixtures("without_charts")
-
 
 def score(root, *words, out="out"):
     paths = ["--data", root / "truth", "--pred", root / "pred", "--out", root / out]

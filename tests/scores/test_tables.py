@@ -196,6 +196,7 @@ def test_a_rows_score_is_the_mean_of_its_clips_and_actions_are_weighed_by_their_
     assert found.metrics["psnr"] == 4 and found.actions["overall"]["rpe_trans"] == 7.5
 
 
+@pytest.mark.usefixtures("with_controls")
 def test_correlation_and_task_psnr_equal_numpys_and_blur_wins_nothing():
     rng = np.random.default_rng(0)
     frames = rng.integers(256, size=(7, 48, 64, 3), dtype=np.uint8)

@@ -1,5 +1,6 @@
 """Every command and metric, as a user with a GPU would run them."""
 
+import lean
 import pytest
 import torch
 from helpers import QUICK, SHORT, mind, results, rows, sets
@@ -13,9 +14,10 @@ METRICS = "mse,psnr,task_psnr,correlation,ssim,rpe,reprojection"
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_a_run_gives_the_cpus_scores_and_its_checkpoint_generates(tmp_path, bfloat16):
     words = ["--data", "noise", *QUICK, "--metrics", METRICS, *sets(monitor__clips=1, monitor__times=1)]
-    words += sets(train__bfloat16=bfloat16, train__batch=2, backbone__layers=1, world__test_clips=1)
+    words += sets(train__bfloat16=bfloat16, backbone__layers=1, world__test_clips=1)
     assert mind(*words, "--device", "cpu", "--out", tmp_path / "cpu") == 0
-    assert mind(*words, "--out", tmp_path / "gpu") == 0
+    with lean.with_extras("timing", "previews", "controls"):
+        assert mind(*words, "--out", tmp_path / "gpu") == 0
     assert "CPU" not in results(tmp_path / "gpu")["hardware"]
     on_cpu, on_gpu = (rows(tmp_path / device) for device in ("cpu", "gpu"))
     assert on_gpu["codec"]["metrics"] == pytest.approx(on_cpu["codec"]["metrics"], rel=1e-3)
