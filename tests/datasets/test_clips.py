@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.datasets import unreal, video
-from benchmarks.datasets.clip import first_frames, latent_count
+from benchmarks.datasets.clip import Clip, first_frames, latent_count
 from benchmarks.datasets.records import load_clip
 from benchmarks.evaluation.generation import chunks
 from memops import MemopsError
@@ -175,13 +175,16 @@ def test_input_past_the_limits_is_refused(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("with_controls")
 def test_the_frames_held_at_once_do_not_grow_with_the_clip(tmp_path, monkeypatch):
     """benchmarks/speed/test_scale.py measures the bytes, on long clips."""
-    alive, counts, read = weakref.WeakValueDictionary(), [], video.read
+    alive, counts = weakref.WeakValueDictionary(), []
 
-    def counted(*arguments):
-        for frame in read(*arguments):
-            alive[id(frame)] = frame
-            counts.append(len(alive))
-            yield frame
+    def counted(read):
+        def frames(*arguments, **options):
+            for frame in read(*arguments, **options):
+                alive[id(frame)] = frame
+                counts.append(len(alive))
+                yield frame
+
+        return frames
 
     def most_held(frames):
         root = tmp_path / str(frames)
@@ -190,5 +193,6 @@ def test_the_frames_held_at_once_do_not_grow_with_the_clip(tmp_path, monkeypatch
         assert mind("--memory", "recent", "--steps", 0, "--metrics", "psnr", "--data", root, "--out", root / "out") == 0
         return max(counts)
 
-    monkeypatch.setattr(video, "read", counted)
-    assert most_held(120) <= most_held(60) < 50
+    monkeypatch.setattr(video, "read", counted(video.read))
+    monkeypatch.setattr(Clip, "pixels", counted(Clip.pixels))
+    assert most_held(200) <= most_held(100) < 80
