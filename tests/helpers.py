@@ -28,9 +28,11 @@ def sets(**changes):
 
 
 SHORT = sets(world__train_clips=3, world__test_clips=2, world__context=10, world__future=4)
-QUICK = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT, *sets(monitor__clips=0, train__batch=2)]
+BRIEF = ["--steps", "2", "--metrics", "mse,psnr,ssim", *SHORT, *sets(monitor__clips=0, train__batch=2)]
+"""A short run that sets nothing of the backbone, for a checkpoint's or a plugin's."""
+QUICK = [*BRIEF, *sets(backbone__layers=1)]
 TINY = {"world.train_clips": 3, "world.test_clips": 2, "world.context": 10, "world.future": 4}
-TINY |= {"monitor.clips": 0, "train.batch": 2}
+TINY |= {"monitor.clips": 0, "train.batch": 2, "backbone.layers": 1}
 """The settings of `QUICK`, for Python."""
 
 

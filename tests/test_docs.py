@@ -7,7 +7,7 @@ import shutil
 import attrs
 import numpy as np
 import pytest
-from helpers import DATA, QUICK, ROOT, mind, numbered, sets, shared, walk
+from helpers import BRIEF, DATA, ROOT, mind, numbered, sets, shared, walk
 
 import memops
 from benchmarks.datasets import video
@@ -39,7 +39,7 @@ def follow(page, folder, monkeypatch):
             exec(text, names)
         for words in commands(text) if language == "sh" else ():
             is_run = words[0] not in cli.COMMANDS or words[0] == "check"
-            assert mind(*words, *([*QUICK, "--horizon", 4] if is_run else [])) == 0
+            assert mind(*words, *([*BRIEF, "--horizon", 4] if is_run else [])) == 0
     return names
 
 
@@ -55,7 +55,7 @@ def test_each_of_the_readmes_three_ways_in_reaches_a_report(tmp_path, monkeypatc
     rows = {"facing": "memory", "policy:first-and-newest": "policy", "mine": "model"}
     for source, words, (name, kind) in zip(files, runs, rows.items(), strict=True):
         (tmp_path / re.match(r"# (\w+\.py)\n", source)[1]).write_text(source)
-        shorter = sets(world__test_clips=1) if kind == "model" else QUICK
+        shorter = sets(world__test_clips=1) if kind == "model" else BRIEF
         assert mind(*words, *shorter, "--out", kind) == 0
         assert memops.harness.load_results(kind).row(name).kind == kind
         assert name in (tmp_path / kind / "report.html").read_text(encoding="utf-8")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import warm
-from helpers import ENV, QUICK, ROOT, errors, mind, results, rows, sets
+from helpers import BRIEF, ENV, QUICK, ROOT, errors, mind, results, rows, sets
 
 EXAMPLE = ROOT / "examples/nearest_views.py"
 OUTSIDERS = """
@@ -83,7 +83,7 @@ def test_an_outside_teacher_objective_and_backbone_and_an_edit_to_them(tmp_path)
             "mixer",
             *sets(objective__name="geometry+small"),
         ]
-        assert mind(*words, *QUICK, "--out", tmp_path) == 0
+        assert mind(*words, *BRIEF, "--out", tmp_path) == 0
         row = results(tmp_path)["rows"][0]
         assert row["teacher"] == "grey" and set(row["curve"][0]) == {"step", "flow", "geometry", "small"}
         scores.append(row["curve"][0]["geometry"])

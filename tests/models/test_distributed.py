@@ -11,7 +11,7 @@ import lean
 import pytest
 import torch
 import warm
-from helpers import QUICK, TINY, mind, outcome, rows, sets, weights
+from helpers import BRIEF, QUICK, TINY, mind, outcome, rows, sets, weights
 
 from benchmarks.experiment import free_memory, workers
 from benchmarks.experiment.run_state import Experiment
@@ -22,7 +22,12 @@ from benchmarks.training.samples import Samples
 from memops.files.storage import read_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchrun's CPU back end is tested on Linux")
-WORDS = [*QUICK, "--steps", "3", *sets(train__muon_rate=0, train__learning_rate=1e-4, train__batch=4)]
+WORDS = [
+    *QUICK,
+    "--steps",
+    "3",
+    *sets(train__muon_rate=0, train__learning_rate=1e-4, train__batch=4, backbone__layers=2),
+]
 WORDS += sets(train__micro_batch=1, train__save_every=0, train__recompute="true", monitor__clips=1, monitor__times=2)
 WATCHED = """
 import json, os, pathlib, shutil, sys
@@ -104,7 +109,7 @@ def test_two_processes_match_one_and_resume_on_one(alone, parallel, share, tmp_p
 
 
 def test_rollouts_are_the_same_on_two_processes(alone, tmp_path):
-    words = ["--checkpoint", alone / "rows/gim/seed-0/checkpoint", *QUICK, "--steps", "0"]
+    words = ["--checkpoint", alone / "rows/gim/seed-0/checkpoint", *BRIEF, "--steps", "0"]
     torchrun(lean.__file__, *words, "--out", tmp_path)
     assert outcome(tmp_path)["videos"] == outcome(alone)["videos"]
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import QUICK, TINY, errors, mind, numbered, results, rows, sets, write_clip
+from helpers import BRIEF, QUICK, TINY, errors, mind, numbered, results, rows, sets, write_clip
 from test_staleness import BACKBONE, MEMORY, plugin  # noqa: F401
 
 import memops
@@ -120,7 +120,7 @@ def test_only_true_seeds_of_one_method_are_averaged(plugin, tmp_path, capsys):  
 
     for name, seed in (("a", 0), ("b", 1)):
         checkpoint = ["--checkpoint", tmp_path / name / f"rows/scaled/seed-{seed}/checkpoint", "--seed", seed]
-        assert mind(*plugin(MEMORY, 1), *QUICK, *checkpoint, "--steps", 0, "--out", tmp_path / f"{name}2") == 0
+        assert mind(*plugin(MEMORY, 1), *BRIEF, *checkpoint, "--steps", 0, "--out", tmp_path / f"{name}2") == 0
     assert merged("a2", "b2") == ["scaled", "scaled (b2)"]
     assert (
         rows(tmp_path / "a2")["scaled"]["provenance"]["checkpoint"]["weights"]
@@ -135,7 +135,7 @@ def test_only_true_seeds_of_one_method_are_averaged(plugin, tmp_path, capsys):  
 
 def test_runs_on_two_versions_of_a_backbone_merge_only_if_that_is_accepted(plugin, tmp_path, capsys):  # noqa: F811
     for memory, scale in (("recent", 1), ("uniform", 2)):
-        words = ["--backbone", "mine", "--memory", memory, *QUICK, "--out", tmp_path / memory]
+        words = ["--backbone", "mine", "--memory", memory, *BRIEF, "--out", tmp_path / memory]
         assert mind(*plugin(BACKBONE, scale), *words) == 0
     words = ["report", tmp_path / "recent", tmp_path / "uniform", "--out", tmp_path / "both"]
     assert mind(*words) == 2 and "other code than the runs before it (its backbone)" in errors(capsys)[0]

@@ -11,7 +11,7 @@ import lean
 import numpy as np
 import pytest
 import torch
-from helpers import DATA, QUICK, ROOT, TINY, errors, mind, results, rows, sets
+from helpers import BRIEF, DATA, QUICK, ROOT, TINY, errors, mind, results, rows, sets
 
 import memops
 from benchmarks.datasets.worlds.clips import RoomWorld
@@ -227,7 +227,7 @@ def test_a_memory_without_weights_is_tried_on_anothers_backbone(tmp_path, capsys
     words = [
         "--checkpoint",
         tmp_path / "a/rows/uniform/seed-0/checkpoint",
-        *QUICK,
+        *BRIEF,
         "--steps",
         0,
         "--out",

@@ -7,7 +7,7 @@ import signal
 import lean
 import pytest
 import torch
-from helpers import QUICK, TINY, mind, outcome, results, rows, sets
+from helpers import BRIEF, QUICK, TINY, mind, outcome, results, rows, sets
 from PIL import Image
 
 import memops
@@ -82,7 +82,7 @@ def psnr(out):
 
 
 def test_a_row_of_an_edited_backbone_leaves_the_table_and_keeps_its_files(plugin, tmp_path, capsys):
-    words = ["--backbone", "mine", *QUICK, "--out", out := tmp_path / "out"]
+    words = ["--backbone", "mine", *BRIEF, "--out", out := tmp_path / "out"]
     assert mind(*plugin(BACKBONE, 1), "--memory", "recent", *words) == 0
     assert mind(*plugin(BACKBONE, 2), "--memory", "uniform", *words) == 0
     assert "recent" not in rows(out) and (out / "rows/recent/seed-0/checkpoint").exists()

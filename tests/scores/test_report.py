@@ -54,8 +54,8 @@ def test_a_chunk_is_timed_over_repeats_and_its_flops_are_counted(run):
     notes = [json.loads(path.read_text()) for path in run.glob("rows/uniform/seed-0/notes/mem_test/*.json")]
     (repeats,) = [[repeat["seconds"] for repeat in clip["repeats"]] for clip in notes if "repeats" in clip]
     assert len(repeats) >= 3 and low <= cost["chunk_seconds"] == pytest.approx(median(repeats)) and low < high
-    # In two denoising steps, 48 noisy tokens pass through three layers' self-attention and feed-forward matrices.
-    least = 2 * 48 * 3 * 2 * (4 * 64 * 64 + 2 * 64 * 128)
+    # In two denoising steps, 48 noisy tokens pass through one layer's self-attention and feed-forward matrices.
+    least = 2 * 48 * 2 * (4 * 64 * 64 + 2 * 64 * 128)
     assert least < cost["chunk_flops"] < 10 * least
 
 

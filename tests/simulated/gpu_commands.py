@@ -14,7 +14,7 @@ METRICS = "mse,psnr,task_psnr,correlation,ssim,rpe,reprojection"
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_a_run_gives_the_cpus_scores_and_its_checkpoint_generates(tmp_path, bfloat16):
     words = ["--data", "noise", *QUICK, "--metrics", METRICS, *sets(monitor__clips=1, monitor__times=1)]
-    words += sets(train__bfloat16=bfloat16, backbone__layers=1, world__test_clips=1)
+    words += sets(train__bfloat16=bfloat16, world__test_clips=1)
     assert mind(*words, "--device", "cpu", "--out", tmp_path / "cpu") == 0
     with lean.with_extras("timing", "previews", "controls"):
         assert mind(*words, "--out", tmp_path / "gpu") == 0
@@ -38,7 +38,7 @@ def test_check_recall_and_the_learned_codec_run(tmp_path):
     assert mind("check", "--memory", "recent", *QUICK, "--out", tmp_path / "check") == 0
     small = sets(world__context=20, world__future=4, world__test_clips=1, model__chunk=2)
     assert mind("recall", "--data", "room", "--memory", "uniform", *small, "--out", tmp_path / "recall") == 0
-    learned = sets(codec__name="learned", codec__steps=2, backbone__layers=1, world__test_clips=1)
+    learned = sets(codec__name="learned", codec__steps=2, world__test_clips=1)
     assert mind("--memory", "recent", *QUICK, *learned, "--out", tmp_path / "learned") == 0
 
 
