@@ -197,3 +197,19 @@ def test_the_guide_builds_a_policy_in_under_fifteen_lines_that_beats_the_window(
 def test_a_setting_that_no_policys_model_would_take_is_refused(tmp_path, capsys):
     assert mind("--policy", "window", "--set", "sampler.guidance=2", "--out", tmp_path) == 2
     assert "sampler.guidance is for memories' models" in errors(capsys)[0]
+
+
+def test_a_policy_takes_the_denoising_steps_that_the_user_or_the_data_chooses(tmp_path, monkeypatch):
+    taken, step = set(), CausalRollout.step
+
+    def counted(rollout, *args, **options):
+        latents = step(rollout, *args, **options)
+        taken.add(len(rollout.estimates))
+        return latents
+
+    monkeypatch.setattr(CausalRollout, "step", counted)
+    loops = ["--data", "loops", *sets(world__test_clips=1, data__frames=41, data__returns="back")]
+    for flags, steps in ((BRIEF, 1), ([*BRIEF, *sets(sampler__steps=3)], 3), (loops, 8)):
+        taken.clear()
+        assert mind("--policy", "window", *flags, "--out", tmp_path / str(steps)) == 0
+        assert taken == {steps}
