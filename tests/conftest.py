@@ -4,10 +4,12 @@ import weakref
 import lean
 import pytest
 import torch
+import warm
 from helpers import ROOT, SHORT, mind
 from threadpoolctl import threadpool_limits
 
 from benchmarks.report.charts import drawing
+from benchmarks.support.messages import log
 from benchmarks.training import heap
 from memops.nn.learner import Learner
 from memops.registry import registry
@@ -15,6 +17,7 @@ from memops.registry import registry
 torch.set_num_threads(1)
 threadpool_limits(1)
 heap.tune()
+warm.collect_garbage_seldom()
 
 
 def pytest_collection_modifyitems(items):
@@ -69,6 +72,14 @@ def with_controls():
 def fresh_registry():
     yield
     registry.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def usual_messages():
+    """The manual's samples, among others, silence the logger."""
+    level = log.level
+    yield
+    log.setLevel(level)
 
 
 @pytest.fixture(autouse=True)

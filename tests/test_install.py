@@ -47,7 +47,7 @@ def test_from_a_git_url(source, tmp_path):
     for words in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "All"]):
         run("git", *words, cwd=source)
     env = installed(f"git+{source.as_uri()}", tmp_path / "site")
-    run_warm("run_module", "benchmarks.mind", "--memory", "gim", *QUICK, cwd=tmp_path, env=env)
+    run_warm("run_module", "benchmarks.mind", "--memory", "gim", "--metrics", "psnr", *QUICK, cwd=tmp_path, env=env)
     (out,) = tmp_path.glob("runs/*")
     assert rows(out)["gim"]["metrics"]["psnr"] > 0 and (out / "report.html").exists()
 

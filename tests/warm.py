@@ -28,12 +28,18 @@ _IMPORTED = [
 ]
 _OURS = ("memops", "backbones", "teachers", "benchmarks")
 _MOST_SECONDS = 500
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _ROOT = Path(__file__).parent.parent
 _context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _context.set_forkserver_preload(_IMPORTED)
 
 
+def collect_garbage_seldom():
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
 def _be_python(words, cwd, env, log, other_copy):
+    collect_garbage_seldom()
     gc.freeze()  # or each collection would copy the server's pages
     torch.set_num_threads(1)
     threadpool_limits(1)
