@@ -13,6 +13,7 @@ from scipy import stats
 from benchmarks.mind import cli
 from benchmarks.published import findings, pages, running, tables
 from benchmarks.published.__main__ import STORE, main
+from benchmarks.published.sheet import Sheet
 from benchmarks.published.store import Draw, Store, StoredRow
 from benchmarks.published.studies import STUDIES
 
@@ -76,6 +77,18 @@ def test_a_published_gap_is_scipys_paired_interval_over_the_raw_file(store):
     low, high = stats.ttest_rel(clips["gim"], clips["warp"]).confidence_interval()
     (line,) = [line for line in tables.memories(store, "freedoom").splitlines() if line.startswith("| `gim` ")]
     assert f"[{low:.2f}, {high:.2f}]".replace("-", "−") in line
+
+
+def test_the_leads_that_the_findings_put_in_words_have_intervals_that_exclude_zero(store):
+    suite, loops = Sheet.of(store, "suite"), Sheet.of(store, "loops")
+    overall = suite.comparison()
+    assert not any(overall.beats(name, "warp") for name in overall.rivals)
+    for other in ("gim", "framepack", "ssm"):
+        assert overall.beats("context-as-memory", other) and loops.comparison().beats("context-as-memory", other)
+    for other in ("window", "sink", "rolling-sink", "infinity-rope", "deep-forcing"):
+        assert overall.beats("policy:uniform", f"policy:{other}")
+    beats_warp = {task for task in suite.tasks if suite.comparison(task=task).beats("survey", "warp")}
+    assert beats_warp == {"walls", "parallax", "change"}
 
 
 def made_up(gap, seeds=1):

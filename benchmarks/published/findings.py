@@ -7,7 +7,7 @@ import attrs
 from . import markdown
 from .sheet import SCORES, Sheet
 from .store import Store
-from .tables import WARP, coverage
+from .tables import WARP, WHOLE_CACHE, coverage
 
 _TROUBLES = {
     "room": "None: a room just seen",
@@ -19,7 +19,6 @@ _TROUBLES = {
     "light": "The light drifts",
     "scale": "Poses have no unit",
 }
-_UNBOUNDED = "policy:full"
 
 
 def _leaders(sheet: Sheet, names: Sequence[str], task: str) -> list[str]:
@@ -32,7 +31,7 @@ def _leaders(sheet: Sheet, names: Sequence[str], task: str) -> list[str]:
 def choices(store: Store, kind: str) -> str:
     """Name the best rows of a kind for each trouble. Those with true depth, or with no budget, are left out."""
     sheet = Sheet.of(store, "suite")
-    fair = [name for name in sheet.ranked(kind) if not sheet.rows[name][0].uses_depth and name != _UNBOUNDED]
+    fair = [name for name in sheet.ranked(kind) if not sheet.rows[name][0].uses_depth and name != WHOLE_CACHE]
     lines = []
     for task in sheet.tasks if fair else ():
         best, *level = _leaders(sheet, fair, task)
@@ -71,6 +70,19 @@ PAPERS_CLAIMS = (
     Claim("A stride of 2 beats 4", "ablations", "gim", "gim:stride=4", quoted="MSE .0614, .0651"),
     Claim("A full FFN beats a compact one", "ablations", "gim", "gim:compact_ffn=true", quoted="MSE .0614, .0696"),
 )
+_SINK = "policy:sink"
+QUESTIONS = (
+    Claim("Does `survey` beat `sweep`?", "suite", "survey", "sweep"),
+    Claim("Also on `loops`?", "loops", "survey", "sweep"),
+    Claim("Does `survey` beat `context-as-memory`?", "suite", "survey", "context-as-memory"),
+    Claim("Also with the learned codec?", "learned-codec", "survey", "context-as-memory"),
+    Claim("Does `mosaic`, given true depth, beat `sweep`?", "suite", "mosaic", "sweep"),
+    Claim("Does `vmem`, given true depth, beat `context-as-memory`?", "suite", "vmem", "context-as-memory"),
+    Claim("Does the policy `sink` beat `window`?", "suite", _SINK, "policy:window"),
+    Claim("Does renumbering add to a sink (`infinity-rope`)?", "suite", "policy:infinity-rope", _SINK),
+    Claim("Does replaying the sink (`rolling-sink`)?", "suite", "policy:rolling-sink", _SINK),
+    Claim("Does scoring tokens (`deep-forcing`)?", "suite", "policy:deep-forcing", _SINK),
+)
 
 
 def _verdict(store: Store, claim: Claim) -> list[str]:
@@ -88,3 +100,8 @@ def _verdict(store: Store, claim: Claim) -> list[str]:
 def papers_claims(store: Store) -> str:
     lines = [[claim.words, claim.quoted, *_verdict(store, claim)] for claim in PAPERS_CLAIMS]
     return markdown.table(["The paper's claim", "Quoted", "Here", "Difference", "Covers seeds"], lines, text_columns=3)
+
+
+def what_matters(store: Store) -> str:
+    lines = [[question.words, *_verdict(store, question)] for question in QUESTIONS]
+    return markdown.table(["Question", "Answer", "Difference", "Covers seeds"], lines, text_columns=2)

@@ -35,13 +35,14 @@ TABLES: dict[str, Callable[[Store], str]] = {
     "memory-costs": tables.memory_costs,
     "policies": tables.policies,
     "policies-by-task": tables.policies_by_task,
-    "memories-on-loops": tables.memories_on_loops,
-    "policies-on-loops": tables.policies_on_loops,
+    "memories-on-loops": partial(tables.on_loops, kind="memory"),
+    "policies-on-loops": partial(tables.on_loops, kind="policy"),
     "ablations": tables.ablations,
     "freedoom": partial(tables.memories, study="freedoom"),
     "learned-codec": partial(tables.memories, study="learned-codec"),
     "which-memory": partial(findings.choices, kind="memory"),
     "which-policy": partial(findings.choices, kind="policy"),
+    "what-matters": findings.what_matters,
     "papers-claims": findings.papers_claims,
 }
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from . import markdown
 from .sheet import SCORES, Sheet
 from .store import Store
-from .studies import BUDGETS, PAPERS_MEMORIES
+from .studies import BUDGETS, PAPERS_MEMORIES, POLICY_PREFIX
 
 Columns = dict[str, dict[str, str]]
 """By heading, the text of each row that has a figure there."""
-WARP = "warp"
+WARP, WHOLE_CACHE = "warp", "policy:full"
 _COSTS = {
     "Tokens": ("tokens", 1),
     "Parameters": ("parameters", 1),
@@ -35,10 +35,10 @@ def _ranking(sheet: Sheet, heading: str | None = None) -> Columns:
     return {heading or column.title: cells}
 
 
-def _gaps(sheet: Sheet, reference: str, score: str | None = None) -> Columns:
-    column = SCORES[score or sheet.study.score]
-    heading = f"{column.title} − `{reference}`"
-    return {heading: {name: markdown.gap(value, column.digits) for name, value in sheet.gaps(reference, score).items()}}
+def _gaps(sheet: Sheet, reference: str) -> Columns:
+    digits = SCORES[sheet.study.score].digits
+    heading = f"− `{reference.removeprefix(POLICY_PREFIX)}`"
+    return {heading: {name: markdown.gap(value, digits) for name, value in sheet.gaps(reference).items()}}
 
 
 def _means(sheet: Sheet, *scores: str) -> Columns:
@@ -75,6 +75,8 @@ def coverage(sheet: Sheet, names: Sequence[str]) -> str:
 def _table(sheet: Sheet, names: Sequence[str], columns: Columns, has_intervals: bool = True) -> str:
     """Lay out the named rows. Where they differ in their number of seeds, a column gives it."""
     names = [name for name in names if name in sheet.rows]
+    if not names:
+        return "This table's rows have not been run."
     seeds = {name: str(len(sheet.rows[name])) for name in names if sheet.rows[name][0].kind == "memory"}
     if has_intervals and len(set(seeds.values())) > 1:
         columns = columns | {"Seeds": seeds}
@@ -119,28 +121,19 @@ def policies(store: Store) -> str:
     columns: Columns = {}
     for budget, study in BUDGETS.items():
         columns |= _ranking(Sheet.of(store, study), f"Budget {budget}")
-    columns |= _gaps(sheet, WARP) | _costs(sheet, "Device (kB)", "Host (kB)")
-    return _table(sheet, sheet.ranked("policy"), columns)
+    columns |= _gaps(sheet, WHOLE_CACHE) | _costs(sheet, "Device (kB)", "Host (kB)")
+    return _table(sheet, _with_controls(sheet, "policy"), columns)
 
 
 def policies_by_task(store: Store) -> str:
     sheet = Sheet.of(store, "suite")
-    return _table(sheet, sheet.ranked("policy"), _by_task(sheet), has_intervals=False)
+    return _table(sheet, [*sheet.ranked("policy"), WARP], _by_task(sheet), has_intervals=False)
 
 
-def _on_loops(sheet: Sheet, names: Sequence[str]) -> str:
+def on_loops(store: Store, kind: str) -> str:
+    sheet = Sheet.of(store, "loops")
     columns = _ranking(sheet) | _gaps(sheet, WARP) | _means(sheet, "likeness", "sharpness", "path_following")
-    return _table(sheet, names, columns)
-
-
-def memories_on_loops(store: Store) -> str:
-    sheet = Sheet.of(store, "loops")
-    return _on_loops(sheet, _with_controls(sheet, "memory"))
-
-
-def policies_on_loops(store: Store) -> str:
-    sheet = Sheet.of(store, "loops")
-    return _on_loops(sheet, sheet.ranked("policy"))
+    return _table(sheet, _with_controls(sheet, kind), columns)
 
 
 def ablations(store: Store) -> str:
