@@ -7,10 +7,10 @@ import subprocess
 import attrs
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, mind, sets
 from scipy import stats
 
-from benchmarks.mind import cli
+from benchmarks.experiment import row_runner, runner
 from benchmarks.published import findings, pages, running, tables
 from benchmarks.published.__main__ import STORE, main
 from benchmarks.published.sheet import Sheet
@@ -64,11 +64,21 @@ def test_the_stored_rows_are_those_of_the_studies(store):
     assert set(store.rows) <= planned
 
 
+@pytest.mark.usefixtures("with_controls")
 @pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
-def test_the_harness_takes_each_studys_flags(study, tmp_path):
-    names = [name for name, seed in study.rows() if seed == 0]
-    args = cli.parser("run").parse_args(running.flags(study, names, 0, 1234, tmp_path))
-    assert ("world.seed=1234" in (args.set or ())) != study.on_footage
+def test_a_studys_flags_give_the_rows_that_it_expects(study, exported, tmp_path, monkeypatch):
+    expected = [name for name, seed in study.rows() if seed == 0]
+    planned = []
+
+    def only_plan(plan):
+        planned.extend(row.name for rows in row_runner.groups(plan) for row in rows)
+        assert (plan.spec.world.seed == 1234) != study.on_footage
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "run", only_plan)
+    few = sets(world__train_clips=1, world__test_clips=1)
+    mind(*running.flags(study, expected, 0, 1234, exported), *few, "--out", tmp_path)
+    assert planned == expected
 
 
 def test_a_published_gap_is_scipys_paired_interval_over_the_raw_file(store):
@@ -82,7 +92,8 @@ def test_a_published_gap_is_scipys_paired_interval_over_the_raw_file(store):
 def test_the_leads_that_the_findings_put_in_words_have_intervals_that_exclude_zero(store):
     suite, loops = Sheet.of(store, "suite"), Sheet.of(store, "loops")
     overall = suite.comparison()
-    assert not any(overall.beats(name, "warp") for name in overall.rivals)
+    assert [name for name in overall.rivals if overall.beats(name, "warp")] == ["survey"]
+    assert not suite.comparison("psnr").beats("survey", "warp")
     for other in ("gim", "framepack", "ssm"):
         assert overall.beats("context-as-memory", other) and loops.comparison().beats("context-as-memory", other)
     for other in ("window", "sink", "rolling-sink", "infinity-rope", "deep-forcing"):

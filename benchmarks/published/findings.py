@@ -61,14 +61,16 @@ PAPERS_CLAIMS = (
     Claim("GIM beats Context-as-Memory", "suite", "gim", "context-as-memory", quoted="PSNR 13.40, 12.50"),
     Claim("GIM beats FramePack", "suite", "gim", "framepack", quoted="PSNR 13.40, 12.04"),
     Claim("GIM beats the SSM", "suite", "gim", "ssm", quoted="PSNR 13.40, 11.96"),
-    Claim("The geometry loss helps", "ablations", "gim", "gim:objective=none", quoted="MSE .0614, .0628"),
-    Claim("It helps reprojection", "ablations", "gim", "gim:objective=none", "reprojection", "Reproj. 81.70, 58.80"),
-    Claim("It beats Geometry Forcing", "ablations", "gim", "gim:objective=geometry-forcing", quoted="MSE .0614, .0623"),
-    Claim("Its pruning beats even spacing", "ablations", "gim", "gim:pruning=uniform", quoted="MSE .0614, .0658"),
-    Claim("Its pruning beats farthest points", "ablations", "gim", "gim:pruning=fps", quoted="MSE .0614, .0664"),
-    Claim("Full attention beats compact, barely", "ablations", "gim:stride=1", "gim", quoted="MSE .0608, .0614"),
-    Claim("A stride of 2 beats 4", "ablations", "gim", "gim:stride=4", quoted="MSE .0614, .0651"),
-    Claim("A full FFN beats a compact one", "ablations", "gim", "gim:compact_ffn=true", quoted="MSE .0614, .0696"),
+    Claim("The geometry loss helps", "ablations", "gim", "gim [objective=none]", quoted="MSE .0614, .0628"),
+    Claim("It helps reprojection", "ablations", "gim", "gim [objective=none]", "reprojection", "Reproj. 81.70, 58.80"),
+    Claim(
+        "It beats Geometry Forcing", "ablations", "gim", "gim [objective=geometry-forcing]", quoted="MSE .0614, .0623"
+    ),
+    Claim("Its pruning beats even spacing", "ablations", "gim", "gim [pruning=uniform]", quoted="MSE .0614, .0658"),
+    Claim("Its pruning beats farthest points", "ablations", "gim", "gim [pruning=fps]", quoted="MSE .0614, .0664"),
+    Claim("Full attention beats compact, barely", "ablations", "gim [stride=1]", "gim", quoted="MSE .0608, .0614"),
+    Claim("A stride of 2 beats 4", "ablations", "gim", "gim [stride=4]", quoted="MSE .0614, .0651"),
+    Claim("A full FFN beats a compact one", "ablations", "gim", "gim [compact_ffn=true]", quoted="MSE .0614, .0696"),
 )
 _SINK = "policy:sink"
 QUESTIONS = (

@@ -13,7 +13,7 @@ import attrs
 from ..experiment.row_folder import RowFolder
 from ..support.messages import log
 from .store import Store, StoredRow
-from .studies import POLICY_PREFIX, Study
+from .studies import POLICY_PREFIX, Study, memory_row
 
 _POLL_SECONDS = 20
 _MINUTES_A_CONTROL = 0.3
@@ -40,8 +40,8 @@ def core_minutes(study: Study, store: Store) -> float:
 def flags(study: Study, names: Sequence[str], seed: int, world_seed: int, footage: Path | None) -> list[str]:
     """Write the harness's flags for some of a study's rows. Controls need no flag, but come only beside a row."""
     names = [name for name in names if name not in study.controls] or [study.rows()[0][0]]
-    memories = [name for name in names if not name.startswith(POLICY_PREFIX)]
-    policies = [name.removeprefix(POLICY_PREFIX) for name in names if name.startswith(POLICY_PREFIX)]
+    memories = [asked for asked in study.memories if memory_row(asked) in names]
+    policies = [asked for asked in study.policies if POLICY_PREFIX + asked in names]
     words = [*study.flags.split(), "--seed", str(seed)]
     if memories:
         words += ["--memory", ",".join(memories)]

@@ -4,9 +4,16 @@ import attrs
 
 from ..evaluation.controls import CONTROLS
 from ..planning.presets import ABLATIONS
+from ..planning.rows import row_name
 
 POLICY_PREFIX = "policy:"
 """What the harness puts before a policy's name, to name its row."""
+
+
+def memory_row(asked: str) -> str:
+    """Name a memory's row as the harness does: `gim:stride=4` becomes `gim [stride=4]`."""
+    name, *settings = asked.split(":")
+    return row_name(name, settings)
 
 
 @attrs.frozen(kw_only=True)
@@ -17,7 +24,7 @@ class Study:
     score: str
     """The score that ranks its rows."""
     memories: dict[str, int] = attrs.field(factory=dict)
-    """Each memory, with its number of training seeds."""
+    """Each value of `--memory`, with its number of training seeds."""
     policies: tuple[str, ...] = ()
     """These need no training, so each has one row."""
     controls: tuple[str, ...] = tuple(CONTROLS)
@@ -29,7 +36,7 @@ class Study:
 
     def rows(self) -> list[tuple[str, int]]:
         """List the name and seed of each row."""
-        trained = [(name, seed) for name, seeds in self.memories.items() for seed in range(seeds)]
+        trained = [(memory_row(asked), seed) for asked, seeds in self.memories.items() for seed in range(seeds)]
         untrained = [*(POLICY_PREFIX + name for name in self.policies), *self.controls]
         return trained + [(name, 0) for name in untrained]
 

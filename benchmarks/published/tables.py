@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from . import markdown
 from .sheet import SCORES, Sheet
 from .store import Store
-from .studies import BUDGETS, PAPERS_MEMORIES, POLICY_PREFIX
+from .studies import BUDGETS, PAPERS_MEMORIES, POLICY_PREFIX, memory_row
 
 Columns = dict[str, dict[str, str]]
 """By heading, the text of each row that has a figure there."""
@@ -139,4 +139,4 @@ def on_loops(store: Store, kind: str) -> str:
 def ablations(store: Store) -> str:
     sheet = Sheet.of(store, "ablations")
     columns = _ranking(sheet) | _gaps(sheet, "gim") | _means(sheet, "correlation", "reprojection")
-    return _table(sheet, [*sheet.study.memories, *sheet.ranked("control")], columns)
+    return _table(sheet, [*map(memory_row, sheet.study.memories), *sheet.ranked("control")], columns)
