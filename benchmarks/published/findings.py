@@ -68,7 +68,7 @@ PAPERS_CLAIMS = (
     ),
     Claim("Its pruning beats even spacing", "ablations", "gim", "gim [pruning=uniform]", quoted="MSE .0614, .0658"),
     Claim("Its pruning beats farthest points", "ablations", "gim", "gim [pruning=fps]", quoted="MSE .0614, .0664"),
-    Claim("Full attention beats compact, barely", "ablations", "gim [stride=1]", "gim", quoted="MSE .0608, .0614"),
+    Claim("Full attention beats compact", "ablations", "gim [stride=1]", "gim", quoted="MSE .0608, .0614"),
     Claim("A stride of 2 beats 4", "ablations", "gim", "gim [stride=4]", quoted="MSE .0614, .0651"),
     Claim("A full FFN beats a compact one", "ablations", "gim", "gim [compact_ffn=true]", quoted="MSE .0614, .0696"),
 )
