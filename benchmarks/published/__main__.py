@@ -55,11 +55,11 @@ def _finish(store: Store, args: Namespace, clone: Path) -> bool:
     unfinished = [study for study in asked if running.missing(study, store)]
     studies = _runnable(unfinished, args.footage)
     minutes = sum(running.core_minutes(study, store) for study in studies)
-    log.info(f"commit {store.draw.commit[:8]} gives world.seed={store.draw.world_seed}")
+    log.info(f"commit {store.draw.short_hash} gives world.seed={store.draw.world_seed}")
     log.info(f"{len(store.rows)} rows are stored. The rest take about {minutes / args.cores:.0f} minutes.")
     if not studies:
         return not unfinished
-    out = args.out.resolve() / store.draw.commit[:8]
+    out = args.out.resolve() / store.draw.short_hash
     frozen.unpack(clone, store.draw.commit, out / "source")
     runner = Runner(store=store, source=out / "source", out=out, footage=args.footage)
     return runner.finish(studies, args.cores) and studies == unfinished

@@ -20,7 +20,7 @@ _FIGURE = "docs/budgets.svg"
 def _draw(store: Store) -> str:
     """Say where the rows come from, and which studies still lack some."""
     draw = store.draw
-    text = f"The code is that of commit `{draw.commit[:8]}`, which gives `world.seed={draw.world_seed}`."
+    text = f"The code is that of commit `{draw.short_hash}`, which gives `world.seed={draw.world_seed}`."
     text += f" The rows ran on an {draw.machine}."
     if unfinished := [f"`{name}`" for name, study in STUDIES.items() if running.missing(study, store)]:
         text += f" **Rows are still missing from {', '.join(unfinished)}.**"

@@ -1,5 +1,7 @@
 """A study's stored rows, compared by the same statistics as in a run's report."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from ..datasets.base import MEMORY_TEST
@@ -58,6 +60,10 @@ class Sheet:
     def clips_a_task(self) -> int:
         return max(map(len, self._clips_by_task.values()), default=0)
 
+    def training_seeds(self, names: Sequence[str]) -> dict[str, int]:
+        """Count the seeds of those of these rows that were trained."""
+        return {name: len(self.rows[name]) for name in names if self.rows[name][0].kind == "memory"}
+
     def _has(self, score: str | None) -> bool:
         return any((score or self.study.score) in seeds[0].scores for seeds in self.rows.values())
 
@@ -82,8 +88,8 @@ class Sheet:
         cells = self.comparison(score, task).gaps(reference)
         return {name: cell.value for name, cell in cells.items() if cell.value}
 
-    def ranked(self, kind: str, task: str | None = None) -> list[str]:
+    def ranked(self, kind: str) -> list[str]:
         """List the rows of a kind, the best first."""
-        means = self.means(task=task)
+        means = self.means()
         names = [name for name in means if self.rows[name][0].kind == kind]
         return sorted(names, key=lambda name: -means[name].mean)

@@ -29,9 +29,13 @@ class Draw:
     machine: str
 
     @property
+    def short_hash(self) -> str:
+        return self.commit[:_SEED_DIGITS]
+
+    @property
     def world_seed(self) -> int:
         """Read the first digits of the commit's hash as a number, which nobody can know before the code is fixed."""
-        return int(self.commit[:_SEED_DIGITS], 16)
+        return int(self.short_hash, 16)
 
 
 @attrs.frozen(kw_only=True)

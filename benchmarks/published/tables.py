@@ -64,7 +64,7 @@ def _costs(sheet: Sheet, *headings: str) -> Columns:
 def coverage(sheet: Sheet, names: Sequence[str]) -> str:
     """Say what the intervals of these rows cover."""
     clips = f"{sheet.clips_a_task} clips" + (" a task" if len(sheet.tasks) > 1 else "")
-    seeds = {name: len(sheet.rows[name]) for name in names if sheet.rows[name][0].kind == "memory"}
+    seeds = sheet.training_seeds(names)
     if set(seeds.values()) <= {1}:
         return f"{clips}. Intervals cover the choice of clips, and not of the training seed."
     if len(set(seeds.values())) == 1:
@@ -77,9 +77,9 @@ def _table(sheet: Sheet, names: Sequence[str], columns: Columns, has_intervals: 
     names = [name for name in names if name in sheet.rows]
     if not names:
         return "This table's rows have not been run."
-    seeds = {name: str(len(sheet.rows[name])) for name in names if sheet.rows[name][0].kind == "memory"}
+    seeds = sheet.training_seeds(names)
     if has_intervals and len(set(seeds.values())) > 1:
-        columns = columns | {"Seeds": seeds}
+        columns = columns | {"Seeds": {name: str(count) for name, count in seeds.items()}}
     lines = [
         [markdown.name(sheet.rows[name][0]), *(cells.get(name, markdown.NOTHING) for cells in columns.values())]
         for name in names
