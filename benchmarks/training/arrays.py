@@ -20,7 +20,7 @@ from memops.files.storage import atomic
 
 from ..support.damaged_files import read_or_discard
 
-_BYTES_A_VALUE = 2
+_TYPE, _BYTES_A_VALUE = "<f2", 2
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -63,7 +63,7 @@ class Array:
         if stored_shape(self.path) == self.shape:
             return self
         with atomic(self.path) as draft, draft.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": self.shape})
+            np.lib.format.write_array_header_1_0(file, {"descr": _TYPE, "fortran_order": False, "shape": self.shape})
             count, checksum = 0, 0
             for count, row in enumerate(rows(), 1):  # noqa: B007
                 if tuple(row.shape) != self.shape[1:]:
@@ -76,9 +76,18 @@ class Array:
             file.write(_as_bytes(checksum))
         return self
 
-    def __getitem__(self, index: slice) -> Tensor:
+    @functools.cached_property
+    def _header_bytes(self) -> int:
+        """Read once, since numpy takes longer over a header than over a small span."""
+        return np.load(self.path, mmap_mode="r", allow_pickle=False).offset
+
+    def __getitem__(self, span: slice) -> Tensor:
+        start, stop, step = span.indices(self.shape[0])
+        shape = (max(stop - start, 0), *self.shape[1:])
+        skipped_bytes = _BYTES_A_VALUE * start * math.prod(shape[1:])
         try:
-            rows = np.load(self.path, mmap_mode="r", allow_pickle=False)[index]
+            values = np.fromfile(self.path, _TYPE, math.prod(shape), offset=self._header_bytes + skipped_bytes)
+            rows = values.reshape(shape)[::step]
         except (ValueError, EOFError):
             raise MemopsError(f"{self.path}: was cut short during the run. Run the same command again.") from None
-        return torch.from_numpy(np.array(rows, dtype=np.float32))
+        return torch.from_numpy(rows).float()

@@ -79,6 +79,13 @@ def micro_batches(config: TrainConfig, cluster: Cluster) -> list[range]:
     return [own[start : start + config.micro_batch] for start in range(0, share, config.micro_batch)]
 
 
+def _seed(device: torch.device, seed: int) -> None:
+    """Seed the host and this device. `torch.manual_seed` spends a millisecond on the kinds that are not in use."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)
+
+
 @attrs.frozen(eq=False)
 class _Unread:
     """A finished step whose figures are still on the device."""
@@ -101,6 +108,7 @@ class _Training:
         self.config = samples.config
         self.module = cluster.prepare(learner.train(), self.config)
         self.optimisers = optimising.build(learner, self.config)
+        self.weights = list(learner.parameters())
         self.record = Record(**snapshot.resume(path, learner, self.optimisers, cluster))
         self.saved_step, self.saved_at = self.record.step, time.monotonic()
 
@@ -125,7 +133,7 @@ class _Training:
     def _add_gradients(self, number: int) -> dict[str, Tensor]:
         """Run micro-batch `number` forward and backward, and return its losses."""
         config, step, part = self.config, self.steps_done, self.batches.parts[number]
-        torch.manual_seed(seeds.derive(self.samples.seed, step, part.start))  # for plugins with dropout
+        _seed(self.cluster.device, seeds.derive(self.samples.seed, step, part.start))  # for plugins with dropout
         defer = part is not self.batches.parts[-1] and hasattr(self.module, "no_sync")
         with self.module.no_sync() if defer else nullcontext():  # type: ignore[operator]
             with autocast(self.cluster.device, config.bfloat16):
@@ -165,7 +173,7 @@ class _Training:
         if not self.unread:
             self.unread_since = began
         losses = self._accumulate(stop_if_asked)
-        norm: Any = nn.utils.clip_grad_norm_(self.learner.parameters(), _MAX_GRADIENT_NORM)
+        norm: Any = nn.utils.clip_grad_norm_(self.weights, _MAX_GRADIENT_NORM)
         for optimiser in self.optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * config.rate(self.steps_done)
             optimiser.step()

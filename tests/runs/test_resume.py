@@ -312,3 +312,13 @@ def test_recall_goes_on_where_it_stopped(probe, tmp_path):
     assert [mind(*words, tmp_path / "stopped") for _ in range(3)] == [130, 0, 0] and len(reads) == 4
     assert mind(*words, tmp_path / "alone") == 0
     assert results(tmp_path / "stopped")["rows"] == results(tmp_path / "alone")["rows"]
+
+
+def test_a_memory_that_draws_from_torchs_own_generator_gets_the_same_numbers_in_every_run(tmp_path, probe):
+    drawn = []
+    probe.in_training.append(lambda: drawn.append(torch.rand(()).item()))
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        assert mind("--plugin", "probe", "--memory", "probe", *QUICK, "--out", tmp_path / str(seed)) == 0
+    first, second = drawn[: len(drawn) // 2], drawn[len(drawn) // 2 :]
+    assert first[-2:] == second[-2:] and first[-2] != first[-1]

@@ -185,6 +185,7 @@ _TORCH_CUDA = {
     "is_current_stream_capturing": lambda: False,
     "get_rng_state": lambda *_: torch.get_rng_state(),
     "set_rng_state": _nothing,
+    "manual_seed": _nothing,
     "manual_seed_all": _nothing,
     "_lazy_init": _nothing,
     "set_device": _nothing,
