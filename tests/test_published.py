@@ -82,10 +82,12 @@ def test_a_studys_flags_give_the_rows_that_it_expects(study, exported, tmp_path,
 
 
 def test_a_published_gap_is_scipys_paired_interval_over_the_raw_file(store):
+    first = ("freedoom", 0)
+    one_seed = Store(None, store.draw, {key: row for key, row in store.rows.items() if row.seed == 0})
     lines = [json.loads(line) for line in (ROOT / STORE).read_text(encoding="utf-8").splitlines()[1:]]
-    clips = {row["name"]: row["scores"]["psnr"]["all"] for row in lines if row["study"] == "freedoom"}
+    clips = {row["name"]: row["scores"]["psnr"]["all"] for row in lines if (row["study"], row["seed"]) == first}
     low, high = stats.ttest_rel(clips["gim"], clips["warp"]).confidence_interval()
-    (line,) = [line for line in tables.memories(store, "freedoom").splitlines() if line.startswith("| `gim` ")]
+    (line,) = [line for line in tables.memories(one_seed, "freedoom").splitlines() if line.startswith("| `gim` ")]
     assert f"[{low:.2f}, {high:.2f}]".replace("-", "−") in line
 
 
@@ -156,7 +158,10 @@ class Clone:
 
 
 @pytest.fixture
-def clone(tmp_path):
+def clone(tmp_path, monkeypatch):
+    study = STUDIES["learned-codec"]
+    one_seed = attrs.evolve(study, memories=dict.fromkeys(study.memories, 1), minutes=2.5)
+    monkeypatch.setitem(STUDIES, study.name, one_seed)
     for folder in ("memops", "backbones", "teachers", "benchmarks/mind", "docs"):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "__init__.py").touch()

@@ -43,6 +43,8 @@ class Study:
 
 PAPERS_MEMORIES = ("gim", "context-as-memory", "framepack", "ssm")
 _OTHER_MEMORIES = ("sweep", "mosaic", "vmem", "worldplay", "ttt", "uniform", "sink", "recent")
+_EVERY_MEMORY = (*PAPERS_MEMORIES, "survey", *_OTHER_MEMORIES)
+_SEEDS = 3
 _ABLATED = tuple(name for names in ABLATIONS.values() for name in names)
 
 # `memflow` is left out, since it needs a caption and `starter:causal` reads none.
@@ -66,7 +68,7 @@ _STUDIES = (
         name="suite",
         flags=_ON_THE_SUITE,
         score="task_psnr",
-        memories=dict.fromkeys((*PAPERS_MEMORIES, "survey"), 3) | dict.fromkeys(_OTHER_MEMORIES, 1),
+        memories=dict.fromkeys(_EVERY_MEMORY, _SEEDS),
         policies=_POLICIES,
         minutes=2.5,
     ),
@@ -74,7 +76,7 @@ _STUDIES = (
         name="freedoom",
         flags="--teacher dinov2 --metrics psnr,correlation,ssim",
         score="psnr",
-        memories=dict.fromkeys(PAPERS_MEMORIES, 1),
+        memories=dict.fromkeys((*PAPERS_MEMORIES, "survey"), 1),
         minutes=10,
         on_footage=True,
     ),
@@ -82,7 +84,7 @@ _STUDIES = (
         name="loops",
         flags="--data loops",
         score="consistency",
-        memories=dict.fromkeys((*PAPERS_MEMORIES, "survey", *_OTHER_MEMORIES), 1),
+        memories=dict.fromkeys(_EVERY_MEMORY, _SEEDS),
         policies=_POLICIES,
         controls=_FROM_ONE_IMAGE,
         minutes=2,
@@ -91,7 +93,7 @@ _STUDIES = (
         name="ablations",
         flags="--data parallax --metrics psnr,task_psnr,correlation,ssim,reprojection",
         score="task_psnr",
-        memories=dict.fromkeys(_ABLATED, 3),
+        memories=dict.fromkeys(_ABLATED, _SEEDS),
         minutes=2,
     ),
     _at_budget(2),
@@ -100,7 +102,7 @@ _STUDIES = (
         name="learned-codec",
         flags="--data room --metrics psnr,correlation,ssim --set codec.name=learned",
         score="psnr",
-        memories=dict.fromkeys(("gim", "context-as-memory", "survey"), 1),
+        memories=dict.fromkeys(("gim", "context-as-memory", "survey"), _SEEDS),
         minutes=2.5,
     ),
 )
