@@ -21,6 +21,7 @@ from ..datasets.base import Dataset
 from ..datasets.folder import Folder
 from ..support.faults import Faults
 from ..support.messages import log
+from . import stored_run
 from .presets import PRESETS, RECALL, Tree, overlaid
 from .request import as_tree, name_and_settings
 from .spec import AUTOMATIC, KINDS, MODEL_KEYS, SECTIONS, DataConfig, Spec
@@ -63,7 +64,10 @@ def choose(components: Tree, section: str, given: Any, changes: Mapping[str, Any
 def open_dataset(
     data: Any, changes: Tree, perspective: str | None, stored: Tree | None = None
 ) -> tuple[Choice, Dataset]:
-    """Open a data set or a folder, which wins if both have the name. `stored` is what the run's folder holds."""
+    """Open a data set or a folder. `stored` is what the run's folder holds.
+
+    If both have the name, the folder wins, unless it is a run's, as after `--data suite --out suite`.
+    """
     own = {key: value for key, value in changes.get("data", {}).items() if key not in attrs.fields_dict(DataConfig)}
     named = own.pop("name", None)
     if data is not None and named not in (None, data):
@@ -72,10 +76,11 @@ def open_dataset(
     known = registry().entries["dataset"]
     if isinstance(data, str | Path):
         path = Path(data).expanduser()
-        if path.is_dir():
+        is_known = str(data).lower() in known
+        if path.is_dir() and not (is_known and (path / stored_run.FILE).exists()):
             structure(own, DataConfig, "data")  # a folder has no settings of its own
             return Choice(FOLDER), Folder(path, perspective)
-        if str(data).lower() not in known:
+        if not is_known:
             raise MemopsError(f"{data}: no such folder or data set. {suggest(str(data), known)}")
         data = str(data)
     choice = choose(stored or {}, "data", DEFAULT_DATA if data is None else data, own)

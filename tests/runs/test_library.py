@@ -144,6 +144,13 @@ def test_a_folder_wins_over_a_data_set_of_its_name(exported, tmp_path, monkeypat
         harness.load_clips("rooms")
 
 
+def test_a_run_whose_folder_is_named_for_its_data_set_goes_on(tmp_path, monkeypatch, trainings):
+    monkeypatch.chdir(tmp_path)
+    for memory in ("recent", "sink"):
+        harness.run(memory, data="room", steps=1, out="room", **SMALL)
+    assert trainings == ["recent", "sink"]
+
+
 def test_a_trained_model_scores_as_in_a_run_which_goes_on_from_its_training(tmp_path, trainings):
     model = harness.train("ssm", steps=2, out=tmp_path, **SMALL)
     evaluated = harness.evaluate(model, **SMALL)
