@@ -1,5 +1,10 @@
 import gc
+import os
 import weakref
+
+# Most tests compare results to the bit, or start several processes, and so mean the CPU on any machine.
+if not os.environ.get("MEMOPS_REAL_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import lean
 import pytest
@@ -125,8 +130,9 @@ def pipeline(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_vggt(tmp_path_factory):
-    from helpers import vggt_shapes
     from safetensors.torch import save_file
+
+    from benchmarks.speed.random_weights import vggt_shapes
 
     folder = tmp_path_factory.mktemp("vggt")
     weights = {name: 0.1 * torch.randn(shape) for name, shape in vggt_shapes(64, 1).items()}

@@ -92,18 +92,6 @@ def write_clip(folder, frames, mark):
     return folder
 
 
-def vggt_shapes(d, layers):
-    """The names and shapes of `aggregator.patch_embed`, as VGGT's source builds it."""
-    shapes = {"cls_token": (1, 1, d), "pos_embed": (1, 1370, d), "register_tokens": (1, 4, d), "mask_token": (1, d)}
-    layer = {"norm1": (d,), "attn.qkv": (3 * d, d), "attn.proj": (d, d), "norm2": (d,)}
-    layer |= {"mlp.fc1": (4 * d, d), "mlp.fc2": (d, 4 * d)}
-    affine = {f"blocks.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
-    for name, shape in (affine | {"patch_embed.proj": (d, 3, 14, 14), "norm": (d,)}).items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    shapes |= {f"blocks.{i}.ls{n}.gamma": (d,) for i in range(layers) for n in (1, 2)}
-    return {f"aggregator.patch_embed.{name}": shape for name, shape in shapes.items()}
-
-
 def outcome(out):
     """Everything of a run that must not depend on how it was run."""
     patterns = {"weights": "rows/*/*/checkpoint/*", "videos": "rows/**/*_data/**/*.mp4"}

@@ -1,6 +1,7 @@
 """Runs the tests in `simulated/`. The simulated GPU changes torch for good, so each file gets a process of its own.
 
 To run some of them directly: pytest tests/simulated/gpu_components.py -k gim
+To run them on a real GPU: MEMOPS_REAL_GPU=1 pytest tests/simulated/*gpu*.py
 """
 
 import pytest

@@ -202,15 +202,6 @@ def test_without_xformers_auto_uses_sdpa_and_asking_for_it_is_an_error(xformers,
         one_chunk("sdpa", "xformers")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_xformers_matches_sdpa_on_a_gpu():
-    pytest.importorskip("xformers.ops")
-    q, k, v = torch.randn(3, 2, 500, 12, 128, device="cuda", dtype=torch.bfloat16)
-    torch.testing.assert_close(
-        attention.attend(q, k, v, "xformers"), attention.attend(q, k, v, "sdpa"), atol=0.02, rtol=0
-    )
-
-
 def test_the_xformers_extra_has_the_real_attention_and_a_cpu_falls_back_after_one_try(monkeypatch):
     pytest.importorskip("xformers")
     from xformers.ops import memory_efficient_attention

@@ -30,7 +30,7 @@ _XLA_SLOT, _META_SLOT = 9, 14  # in c10::DeviceType
 def missing():
     """Why the simulator cannot run here, or None."""
     if torch.cuda.is_available():
-        return "this machine has a real GPU"
+        return "this machine has a real GPU, which an empty CUDA_VISIBLE_DEVICES would hide"
     for hook in ("_ensureCUDADeviceGuardSet", "_set_only_lift_cpu_tensors"):
         if not hasattr(torch._C, hook):
             return f"torch {torch.__version__} has no _C.{hook}"

@@ -20,6 +20,7 @@ from .ledger import Ledger
 from .traffic import watched
 
 
+@pytest.mark.usefixtures("simulated_only")
 def test_at_full_size_longlives_window_generates_on_a_12_gb_card_and_the_whole_cache_is_refused(gpu, tmp_path):
     with computed_by(Ledger()) as ledger:
         with torch.device("meta"):

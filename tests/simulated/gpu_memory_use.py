@@ -3,7 +3,11 @@
 benchmarks/speed/test_gpu_memory.py counts every built-in memory.
 """
 
+import pytest
+
 from .count import GB, count
+
+pytestmark = pytest.mark.usefixtures("simulated_only")
 
 
 def over(costs, limit):

@@ -15,6 +15,7 @@ from .device import computed_by
 from .ledger import Ledger
 
 MIXED = "same device"
+pytestmark = pytest.mark.usefixtures("simulated_only")
 
 
 class Faded(memops.MemoryOperator):

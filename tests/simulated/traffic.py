@@ -6,6 +6,7 @@ reads a value, needs a size that depends on values, or makes a copy that is not 
 
 import contextlib
 import traceback
+import warnings
 import weakref
 from pathlib import Path
 
@@ -34,12 +35,29 @@ class Traffic:
 
 @contextlib.contextmanager
 def watched():
-    """Record the traffic of the block."""
+    """Record the traffic of the block. A real GPU tells of waits alone."""
     _watching.append(Traffic())
     try:
-        yield _watching[-1]
+        with _told_by_cuda(_watching[-1]) if torch.cuda.is_initialized() else contextlib.nullcontext():
+            yield _watching[-1]
     finally:
         _watching.pop()
+
+
+@contextlib.contextmanager
+def _told_by_cuda(traffic):
+    def note_wait(message, *_):
+        if "called a synchronizing CUDA operation" in str(message):
+            traffic.waits.append(_caller())
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note_wait
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def pin_memory(tensor):
