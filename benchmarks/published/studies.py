@@ -76,8 +76,8 @@ _STUDIES = (
         name="freedoom",
         flags="--teacher dinov2 --metrics psnr,correlation,ssim",
         score="psnr",
-        memories=dict.fromkeys((*PAPERS_MEMORIES, "survey"), 1),
-        minutes=10,
+        memories=dict.fromkeys((*PAPERS_MEMORIES, "survey"), _SEEDS),
+        minutes=6.5,
         on_footage=True,
     ),
     Study(
