@@ -7,12 +7,13 @@ import subprocess
 import attrs
 import numpy as np
 import pytest
+from filelock import FileLock
 from helpers import ROOT, mind, sets
 from scipy import stats
 
 from benchmarks.experiment import row_runner, runner
 from benchmarks.published import findings, pages, running, tables
-from benchmarks.published.__main__ import STORE, main
+from benchmarks.published.__main__ import LOCK, STORE, main
 from benchmarks.published.sheet import Sheet
 from benchmarks.published.store import Draw, Store, StoredRow
 from benchmarks.published.studies import STUDIES
@@ -219,6 +220,15 @@ def test_a_draw_needs_committed_source_and_keeps_the_results_otherwise(clone, ca
     clone.edit(score=30)
     assert clone.publish("--draw") == 2
     assert "not committed" in capsys.readouterr().err
+    assert (clone.path / STORE).read_bytes() == stored
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 2), (["--draw"], 2), (["--write-only"], 0)])
+def test_a_second_command_cannot_write_over_the_rows_of_the_first(clone, flags, status):
+    assert clone.publish("--draw") == 0
+    stored = (clone.path / STORE).read_bytes()
+    with FileLock(clone.path / LOCK):
+        assert clone.publish(*flags) == status
     assert (clone.path / STORE).read_bytes() == stored
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
+from filelock import FileLock, Timeout
 
 from memops import MemopsError
 
@@ -18,6 +19,7 @@ from .studies import STUDIES, Study
 
 CLONE = Path(__file__).resolve().parents[2]
 STORE = Path("docs/results.jsonl")
+LOCK = Path("runs/published.lock")
 TOLERANCE = 0.05
 """How far a row that is run again may be from its published score. Another CPU rounds differently."""
 _BAD_INPUT, _STOPPED = 2, 130
@@ -65,6 +67,21 @@ def _finish(store: Store, args: Namespace, clone: Path) -> bool:
     return runner.finish(studies, args.cores) and studies == unfinished
 
 
+def _publish(args: Namespace, clone: Path) -> bool:
+    """Draw if asked, make the missing rows, and write the pages. Tell whether no row is missing."""
+    try:
+        held = FileLock(clone / LOCK).acquire(timeout=0)  # two commands would each write over the other's rows
+    except Timeout:
+        raise MemopsError(f"another command is adding rows to {STORE}. Wait for it, or stop it.") from None
+    with held:
+        if args.draw:
+            Store(clone / STORE, frozen.draw(clone)).save()
+        store = Store.load(clone / STORE)
+        is_complete = _finish(store, args, clone)
+        pages.write(clone, store)
+    return is_complete
+
+
 def _again(store: Store, args: Namespace, clone: Path) -> bool:
     """Make a row's first seed from nothing, with the clone's own code. Tell whether it gives the published score."""
     if len(args.study or ()) != 1:
@@ -94,20 +111,18 @@ def main(argv: Sequence[str] | None = None, clone: Path = CLONE) -> int:
     try:
         if args.cores < 1:
             raise MemopsError(f"--cores must be at least 1, not {args.cores}")
-        if args.draw:
-            Store(clone / STORE, frozen.draw(clone)).save()
-        store = Store.load(clone / STORE)
         if args.again:
-            return 0 if _again(store, args, clone) else 1
-        is_complete = args.write_only or _finish(store, args, clone)
-        pages.write(clone, store)
+            return 0 if _again(Store.load(clone / STORE), args, clone) else 1
+        if args.write_only:
+            pages.write(clone, Store.load(clone / STORE))
+            return 0
+        return 0 if _publish(args, clone) else 1
     except (MemopsError, OSError) as error:
         log.error(f"{error}")
         return _BAD_INPUT
     except KeyboardInterrupt:
         log.info("stopped. Run the command again, without --draw, to continue.")
         return _STOPPED
-    return 0 if is_complete else 1
 
 
 if __name__ == "__main__":
