@@ -103,6 +103,19 @@ def test_the_leads_that_the_findings_put_in_words_have_intervals_that_exclude_ze
         assert overall.beats("policy:uniform", f"policy:{other}")
     beats_warp = {task for task in suite.tasks if suite.comparison(task=task).beats("survey", "warp")}
     assert beats_warp == {"walls", "parallax", "change"}
+    assert Sheet.of(store, "learned-codec").comparison().beats("warp", "survey")
+    assert not Sheet.of(store, "freedoom").comparison().beats("survey", "warp")
+    for name in ("context-as-memory", "sweep", "policy:camera", "survey"):
+        assert loops.comparison().beats(name, "warp")
+    assert all(loops.comparison().beats(name, "survey") for name in ("context-as-memory", "sweep"))
+
+
+def test_what_the_findings_say_of_budgets_holds(store):
+    small, large = (Sheet.of(store, study).means() for study in ("budget-2", "budget-8"))
+    for name in ("window", "sink", "rolling-sink", "infinity-rope", "deep-forcing"):
+        assert large[f"policy:{name}"].mean - small[f"policy:{name}"].mean < 0.4
+    for name in ("uniform", "loci"):
+        assert small["policy:memory"].low > large[f"policy:{name}"].high
 
 
 def made_up(gap, seeds=1):
@@ -135,6 +148,12 @@ def test_a_finding_claims_only_what_its_interval_supports(gap, answer):
 def test_a_table_says_whether_its_intervals_cover_seeds():
     assert "not of the training seed" in tables.headline(made_up(1))
     assert "3 training seeds" in tables.headline(made_up(1, seeds=3))
+
+
+def test_a_finding_covers_seeds_if_each_of_its_trained_rows_has_several(store):
+    answers = {line.split(" | ")[0]: line.split(" | ")[-1] for line in findings.what_matters(store).splitlines()}
+    assert answers["| Does `survey` beat `warp` on the suite?"] == "yes |"
+    assert answers["| Does the policy `sink` beat `window`?"] == "no |"
 
 
 @attrs.frozen

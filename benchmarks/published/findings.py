@@ -1,6 +1,6 @@
 """The tables of the page of findings. Their words follow from paired intervals, so none claims what is not shown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -72,12 +72,20 @@ PAPERS_CLAIMS = (
     Claim("A stride of 2 beats 4", "ablations", "gim", "gim [stride=4]", quoted="MSE .0614, .0651"),
     Claim("A full FFN beats a compact one", "ablations", "gim", "gim [compact_ffn=true]", quoted="MSE .0614, .0696"),
 )
+_ELSEWHERE = {"learned-codec": "with the learned codec", "freedoom": "on footage", "loops": "on `loops`"}
+
+
+def _survey_against(rival: str, elsewhere: Iterable[str] = _ELSEWHERE) -> list[Claim]:
+    """Ask whether our own memory leads on the suite, which it was developed for, and then in the other studies."""
+    on_the_suite = Claim(f"Does `survey` beat `{rival}` on the suite?", "suite", "survey", rival)
+    return [on_the_suite, *(Claim(f"And {_ELSEWHERE[study]}?", study, "survey", rival) for study in elsewhere)]
+
+
 _SINK = "policy:sink"
 QUESTIONS = (
-    Claim("Does `survey` beat `sweep`?", "suite", "survey", "sweep"),
-    Claim("Also on `loops`?", "loops", "survey", "sweep"),
-    Claim("Does `survey` beat `context-as-memory`?", "suite", "survey", "context-as-memory"),
-    Claim("Also with the learned codec?", "learned-codec", "survey", "context-as-memory"),
+    *_survey_against(WARP),
+    *_survey_against("context-as-memory"),
+    *_survey_against("sweep", elsewhere=["loops"]),
     Claim("Does `mosaic`, given true depth, beat `sweep`?", "suite", "mosaic", "sweep"),
     Claim("Does `vmem`, given true depth, beat `context-as-memory`?", "suite", "vmem", "context-as-memory"),
     Claim("Does the policy `sink` beat `window`?", "suite", _SINK, "policy:window"),
@@ -94,7 +102,7 @@ def _verdict(store: Store, claim: Claim) -> list[str]:
     if gap is None:
         return ["Not run", markdown.NOTHING, markdown.NOTHING]
     answer = "Within the noise" if not gap.excludes_zero else "Yes" if gap.mean > 0 else "The opposite"
-    seeds = min(len(sheet.rows[name]) for name in (claim.better, claim.worse))
+    seeds = min(sheet.training_seeds([claim.better, claim.worse]).values(), default=1)
     column = SCORES[claim.score or sheet.study.score]
     return [answer, f"{column.title} {markdown.gap(gap, column.digits)}", "yes" if seeds > 1 else "no"]
 
