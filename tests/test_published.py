@@ -62,7 +62,7 @@ def test_every_table_has_a_place():
 
 def test_the_stored_rows_are_those_of_the_studies(store):
     planned = {(study.name, name, seed) for study in STUDIES.values() for name, seed in study.rows()}
-    assert set(store.rows) <= planned
+    assert set(store.rows) == planned
 
 
 @pytest.mark.usefixtures("with_controls")

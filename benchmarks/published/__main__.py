@@ -93,7 +93,8 @@ def _again(store: Store, args: Namespace, clone: Path) -> bool:
         raise MemopsError(f"{study.name} has no stored row '{args.again}'. It has: {', '.join(names) or 'none'}.")
     if study.on_footage and args.footage is None:
         raise MemopsError(f"{study.name} needs its clips. Give their folder with --footage.")
-    log.info(f"This takes about {study.minutes + running.control_minutes(study):.0f} minutes of one core.")
+    minutes = study.minutes + running.control_minutes(study)
+    log.info(f"An average row of this study takes about {minutes:.0f} minutes of one core, once its clips are made.")
     with TemporaryDirectory(prefix="memops-") as scratch:
         fresh = Store(Path(scratch) / STORE.name, store.draw)
         runner = Runner(store=fresh, source=clone, out=Path(scratch), footage=args.footage)
