@@ -130,9 +130,8 @@ def pipeline(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_vggt(tmp_path_factory):
+    from random_weights import vggt_shapes
     from safetensors.torch import save_file
-
-    from benchmarks.speed.random_weights import vggt_shapes
 
     folder = tmp_path_factory.mktemp("vggt")
     weights = {name: 0.1 * torch.randn(shape) for name, shape in vggt_shapes(64, 1).items()}

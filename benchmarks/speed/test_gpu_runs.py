@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from benchmarks.datasets import video
-from benchmarks.speed.random_weights import save_vggt, save_wan
 from memops import CausalModel, harness
 from memops.causal.model import CausalConfig
 from memops.config import Choice
+from tests.random_weights import save_vggt, save_wan
 
 ROOT = Path(__file__).parents[2]
 Figure = Callable[[str], None]

@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import random_frames, small_model, turning, walk
+from random_weights import vggt_shapes
 from tiny_teachers import tiny_teachers
 
-from benchmarks.speed.random_weights import vggt_shapes
 from memops import Cameras, MemopsError, Rollout, WorldModel, create_objective, create_teacher
 from memops.interfaces import Objective, Teacher
 from memops.nn.learner import Batch, Learner

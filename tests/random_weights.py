@@ -5,10 +5,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.speed.workloads import Size, backbone_settings
 from memops.files.storage import save_tensors
 from teachers.vggt import PREFIX, VggtConfig
-
-from .workloads import Size, backbone_settings
 
 
 def save_wan(folder: Path) -> None:
