@@ -13,6 +13,8 @@ import torch
 from memops import MemopsError
 
 _PLACE_IN_A_CLUSTER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SECONDS_TO_DIE = 5
+"""A killed process takes a moment to free its memory. The wait has an end, since a container may never reap it."""
 
 
 def find(name: str, remedy: str) -> str:
@@ -36,12 +38,15 @@ def environment(every_gpu: bool = False) -> dict[str, str]:
 
 def _end(process: subprocess.Popen) -> None:
     """Kill a program with all that it started, such as the workers of torchrun, which would keep their GPUs."""
+    children = []
     with suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+        children = psutil.Process(process.pid).children(recursive=True)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
     process.kill()
     process.wait()
+    psutil.wait_procs(children, timeout=_SECONDS_TO_DIE)
 
 
 def run(words: Sequence[str], *, folder: Path, log: Path, timeout: float) -> int | None:

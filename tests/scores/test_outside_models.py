@@ -135,7 +135,8 @@ def test_a_command_that_goes_wrong_gets_an_error_with_its_log(tmp_path, run, mes
 
 
 def test_a_command_that_hangs_is_stopped_with_all_that_it_started(tmp_path):
-    script = "import subprocess,sys; p = subprocess.Popen(['sleep', '99']); print(p.pid, flush=True); p.wait()"
+    slow_to_die = [sys.executable, "-S", "-c", "import time; held = b'x' * 300_000_000; time.sleep(99)"]
+    script = f"import subprocess; p = subprocess.Popen({slow_to_die}); print(p.pid, flush=True); p.wait()"
     config = CommandConfig(run=shlex.join([sys.executable, "-S", "-c", script, "{out}"]), timeout=2)
     with pytest.raises(MemopsError, match="stopped after 2 s") as error:
         made(Command(config), clip_of(5, mark=1), tmp_path)
